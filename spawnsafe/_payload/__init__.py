@@ -1,0 +1,1 @@
+"""Objects to bytes and back. Nothing here starts a process."""

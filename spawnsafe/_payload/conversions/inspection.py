@@ -1,0 +1,42 @@
+"""Questions about a class that several families ask. None of them runs the class's own code."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from typing import Any
+
+from spawnsafe import _upstream
+
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
+
+
+def definer(cls: type, name: str) -> type | None:
+    """The class in the MRO that supplies a name. `object` counts as nobody."""
+    return next((base for base in cls.__mro__[:-1] if name in vars(base)), None)
+
+
+def pickles_itself(cls: type, base: type = object, hooks: tuple[str, ...] = _PICKLE_HOOKS) -> bool:
+    """Whether the class has ideas of its own about pickling, beyond those it has from `base`."""
+    return any(definer(cls, hook) not in (None, *base.__mro__) for hook in hooks)
+
+
+def native_base(cls: type) -> type:
+    """The first class in the MRO whose instances are made by C code."""
+    return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinMethodType))
+
+
+def instance_dict(obj: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def fields(obj: Any) -> Any:
+    """The state that pickle takes by default, read without going through `__getattr__`."""
+    slots = {}
+    for name in _upstream.slot_names(type(obj)):
+        with contextlib.suppress(AttributeError):
+            slots[name] = object.__getattribute__(obj, name)
+    return (instance_dict(obj), slots) if slots else instance_dict(obj) or None

@@ -1,0 +1,96 @@
+"""Module objects, and the homes in which rebuilt functions keep their globals."""
+
+from __future__ import annotations
+
+import os
+import sys
+import types
+from typing import Any
+
+from spawnsafe import _rebuild
+from spawnsafe._payload.call import Call, Reduction, then
+from spawnsafe._payload.conversions.inspection import pickles_itself
+from spawnsafe._payload.converter import Conversion, Converter, Destination
+from spawnsafe._payload.homes import is_current, namespace_of
+
+_MACHINERY = frozenset({"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__"})
+
+
+def home_of(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
+    """What loads as the receiver's side of these globals, and whether the receiver has their values."""
+    return converter.once(("home", id(namespace)), lambda: (*_find_home(namespace, converter), namespace))[:2]
+
+
+def _find_home(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
+    token = _known_token(namespace)
+    name = converter.homes.module_of(namespace)
+    if name is not None and token not in _rebuild.arrived:
+        return Call(_rebuild.imported_globals, name), True
+    if converter.destination.outlives_process:
+        token = None
+    elif token is None:
+        token = os.urandom(16).hex()
+        _rebuild.homes[token] = namespace
+    file = namespace.get("__file__") if is_current(namespace) else None
+    home = Call(_rebuild.home, token, str(namespace.get("__name__")), file, namespace.get("__package__"))
+    return home, receiver_knows(token, converter)
+
+
+def receiver_knows(token: str | None, converter: Converter) -> bool:
+    """A forked child knows all tokens, and a reply goes to the process that the token came from."""
+    if converter.destination is Destination.FORKED_CHILD:
+        return True
+    return token in _rebuild.arrived and converter.homes.trusts_main and not converter.destination.outlives_process
+
+
+def _known_token(namespace: dict[str, Any]) -> str | None:
+    homes = list(_rebuild.homes.items())
+    return next((token for token, home in reversed(homes) if _rebuild.namespace(home) is namespace), None)
+
+
+def provide(home: Call, name: str, value: Any) -> Call:
+    return Call(_rebuild.provide, home, name, value, label=f"<global {name}>")
+
+
+def submodule_imports(code: types.CodeType, values: list[Any], converter: Converter) -> list[Call]:
+    """`import xml.dom` binds only `xml`, so a function that says `xml.dom` needs that import made again."""
+    pending = [value for value in values if issubclass(type(value), types.ModuleType)]
+    names = _attribute_names(code) if pending else set()
+    imports = []
+    while pending:
+        parent = namespace_of(pending.pop()).get("__name__")
+        for name in (f"{parent}.{attribute}" for attribute in names):
+            if name in sys.modules and converter.homes.imports(name):
+                imports.append(Call(_rebuild.import_if_possible, name))
+                if namespace_of(sys.modules[name]).get("__name__") == name:
+                    pending.append(sys.modules[name])
+    return imports
+
+
+def _attribute_names(code: types.CodeType) -> set[str]:
+    nested = (_attribute_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def _module(module: types.ModuleType, converter: Converter) -> Reduction:
+    converter.note("module", module)
+    namespace = namespace_of(module)
+    name = namespace.get("__name__")
+    aliases = (alias for alias, known in list(sys.modules.items()) if known is module)
+    for alias in [str(name)] if sys.modules.get(str(name)) is module else aliases:
+        if converter.homes.imports(alias):
+            return _rebuild.imported_module, (alias,)
+    home, present = home_of(namespace, converter)
+    steps = [
+        Call(_rebuild.provide, home, key, value, label=f".{key}")
+        for key, value in namespace.items()
+        if key not in _MACHINERY and not present
+    ]
+    return then(_rebuild.module, (home,), _rebuild.ignore, steps)
+
+
+BY_TYPE: dict[type, Conversion] = {types.ModuleType: _module}
+
+
+def by_shape(cls: type) -> Conversion | None:
+    return _module if issubclass(cls, types.ModuleType) and not pickles_itself(cls) else None

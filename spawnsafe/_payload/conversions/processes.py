@@ -1,0 +1,47 @@
+"""Handles on processes, and what multiprocessing shares between them."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from multiprocessing import connection, synchronize
+from typing import Any
+
+from spawnsafe._payload.call import Reduction, Unsendable
+from spawnsafe._payload.conversions.inspection import pickles_itself
+from spawnsafe._payload.converter import Conversion, Converter, Destination
+
+
+def handle_types() -> tuple[type, ...]:
+    """What stands for a running child. A `Process` that has not been started holds none of these."""
+    popen = sys.modules.get("multiprocessing.popen_fork")
+    return (subprocess.Popen, popen.Popen) if popen else (subprocess.Popen,)
+
+
+def _handle(handle: Any, converter: Converter) -> Reduction:
+    raise Unsendable("process")
+
+
+def _semaphore(semaphore: Any, converter: Converter) -> Reduction:
+    # A lock from the fork context refuses to be pickled, but a forked child has it already.
+    if converter.destination is Destination.FORKED_CHILD:
+        return converter.attach(id(semaphore), semaphore)
+    return NotImplemented
+
+
+def _link(link: Any, converter: Converter) -> Reduction:
+    # Outside multiprocessing's pickler these go quietly, as a descriptor's number or a server's address.
+    if not converter.destination.is_child and converter.destination is not Destination.NESTED:
+        raise Unsendable("live-only")
+    return NotImplemented
+
+
+def by_shape(cls: type) -> Conversion | None:
+    managers = sys.modules.get("multiprocessing.managers")
+    if issubclass(cls, handle_types()) and not pickles_itself(cls):
+        return _handle
+    if issubclass(cls, synchronize.SemLock):
+        return _semaphore
+    if issubclass(cls, connection.Connection) or (managers and issubclass(cls, managers.BaseProxy)):
+        return _link
+    return None

@@ -1,0 +1,77 @@
+"""Tensors and their storages. A storage is only noted here; the transport shares it after the pass."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from spawnsafe import _rebuild, _upstream
+from spawnsafe._payload.call import Call, Reduction, then
+from spawnsafe._payload.conversions.inspection import definer, fields, pickles_itself
+from spawnsafe._payload.converter import Conversion, Converter, Destination
+from spawnsafe._payload.fast import PROTOCOL
+
+
+def _storage(storage: Any, converter: Converter) -> Reduction:
+    if not converter.destination.has_attachments or storage.device.type == "meta":
+        return NotImplemented
+    return converter.attach(("storage", _upstream.storage_identity(storage)), storage)
+
+
+def _note_lost_history(tensor: Any, converter: Converter) -> None:
+    # torch.save detaches too, and always has, so only a launch has something to say.
+    if tensor.requires_grad and not tensor.is_leaf and converter.destination.is_child:
+        converter.note("non-leaf", tensor)
+
+
+def _tensor(tensor: Any, converter: Converter) -> Reduction:
+    """A plain Tensor or Parameter, whose attributes torch's launcher would drop."""
+    torch = sys.modules["torch"]
+    _note_lost_history(tensor, converter)
+    if type(tensor) is torch.nn.Parameter:
+        torch.utils.hooks.warn_if_has_hooks(tensor)
+        function, args = _rebuild.parameter, (type(tensor), tensor.data, tensor.requires_grad)
+    elif tensor.is_meta and converter.destination.has_attachments:
+        function, args = converter.dispatch_table[torch.Tensor](tensor.detach().requires_grad_(tensor.requires_grad))
+    else:
+        function, args = _upstream.reduce_tensor_data(tensor)
+    if (tensor.is_conj() or tensor.is_quantized) and converter.destination.is_child:
+        converter.note("tensor-kind", tensor)
+    if not vars(tensor):
+        return function, args
+    if converter.destination is not Destination.FILE:
+        converter.note("tensor-attributes", tensor)
+    steps = [Call(setattr, tensor, name, value, label=f".{name}") for name, value in vars(tensor).items()]
+    return then(function, args, _rebuild.ignore, converter.best_effort(steps))
+
+
+def _parameter_subclass(parameter: Any, converter: Converter) -> Reduction:
+    arguments = (type(parameter), parameter.data, parameter.requires_grad)
+    state = parameter.__getstate__() if definer(type(parameter), "__getstate__") else fields(parameter)
+    own_setter = pickles_itself(type(parameter), sys.modules["torch"].Tensor, ("__setstate__",))
+    return _rebuild.parameter, arguments, state, None, None, None if own_setter else _rebuild.set_fields
+
+
+def _tensor_subclass(tensor: Any, converter: Converter) -> Reduction:
+    """torch passes the attributes to the constructor, where one that leads back to the tensor is lost."""
+    _note_lost_history(tensor, converter)
+    reduction = tensor.__reduce_ex__(PROTOCOL)
+    if not _upstream.is_tensor_subclass_rebuild(reduction[0]):
+        return reduction
+    rebuild, cls, args, state = reduction[1]
+    return then(_rebuild.tensor_subclass, (cls, rebuild, args), _rebuild.set_fields, state)
+
+
+def by_shape(cls: type) -> Conversion | None:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None
+    if cls is torch.UntypedStorage:
+        return _storage
+    if cls in (torch.Tensor, torch.nn.Parameter):
+        return _tensor
+    if issubclass(cls, torch.nn.Parameter):
+        return None if pickles_itself(cls, torch.nn.Parameter, ("__reduce_ex__",)) else _parameter_subclass
+    if issubclass(cls, torch.Tensor) and not pickles_itself(cls, torch.Tensor, ("__reduce_ex__", "__setstate__")):
+        return _tensor_subclass
+    return None
