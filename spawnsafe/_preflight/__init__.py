@@ -1,0 +1,1 @@
+"""What a pass has found, in words: culprits, paths, sizes and fixes."""

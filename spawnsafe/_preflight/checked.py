@@ -1,0 +1,22 @@
+"""How a program under `spawnsafe check` hands its first launch's report to the command."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from pathlib import Path
+from typing import NoReturn
+
+from spawnsafe._preflight.report import Report
+
+
+def hand_in(report: Report, path: str) -> NoReturn:
+    if not os.path.exists(path):  # a program that catches SystemExit may launch again
+        draft = Path(f"{path}.{os.getpid()}")
+        draft.write_bytes(pickle.dumps(report))
+        draft.replace(path)
+    raise SystemExit(0)
+
+
+def collect(path: str) -> Report | None:
+    return pickle.loads(Path(path).read_bytes()) if os.path.exists(path) else None

@@ -1,0 +1,124 @@
+"""A trail as the expression that the user would type."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+import types
+from typing import Any
+
+from spawnsafe import _upstream
+from spawnsafe._payload.conversions.inspection import instance_dict
+from spawnsafe._payload.trail import HEAD_STEPS, Trail, Via
+
+_TAIL_STEPS = 6
+_LONGEST_KEY = 60
+_UNNAMED = ".<pickled state>"
+_NATIVE_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+def path(trail: Trail | None, any_key: bool = False) -> str:
+    """With `any_key`, all keys read `[*]`, which makes paths equal that differ only in them."""
+    if trail is None:
+        return "<the launch>"
+    if trail.head is None or trail.depth <= HEAD_STEPS + 2 * _TAIL_STEPS:
+        return _text(_last_steps(trail, trail.depth), any_key)
+    skipped = "*" if any_key else f"{trail.depth - HEAD_STEPS - _TAIL_STEPS:,}"
+    head, tail = _last_steps(trail.head, HEAD_STEPS), _last_steps(trail, _TAIL_STEPS)
+    return f"{_text(head, any_key)} ... {skipped} more steps ... {_text(tail, any_key)}"
+
+
+def named_part(trail: Trail | None) -> Trail | None:
+    """The nearest object on the trail that has a name, such as the tensor that a storage belongs to."""
+    while trail is not None and trail.via is Via.HELD and _held(trail) == _UNNAMED:
+        trail = trail.parent
+    return trail
+
+
+def type_name(cls: type) -> str:
+    name = cls.__qualname__.rpartition("<locals>.")[2]
+    module = str(getattr(cls, "__module__", "builtins"))
+    return name if module in ("builtins", "__main__", "__mp_main__") else f"{module}.{name}"
+
+
+def _last_steps(trail: Trail | None, count: int) -> list[Trail]:
+    steps: list[Trail] = []
+    while trail is not None and len(steps) < count:
+        steps.append(trail)
+        trail = trail.parent
+    return steps[::-1]
+
+
+def _text(steps: list[Trail], any_key: bool) -> str:
+    parts: list[str] = []
+    for step in steps:
+        if step.via is Via.ITEM and parts and _is_registry(step.parent) and type(step.key) is str:
+            indexed = step.key.isdigit()
+            parts[-1] = f"[{'*' if any_key else step.key}]" if indexed else _attribute(step.key)
+        else:
+            parts.append(_step(step, any_key))
+    return "".join(parts)
+
+
+def _is_registry(step: Trail | None) -> bool:
+    """Whether this is where a torch Module keeps what the user reaches as plain attributes."""
+    if step is None or step.parent is None or step.via is not Via.ATTRIBUTE:
+        return False
+    torch = sys.modules.get("torch")
+    is_module = torch is not None and issubclass(type(step.parent.obj), torch.nn.Module)
+    return is_module and step.key in _upstream.MODULE_REGISTRIES
+
+
+def _step(step: Trail, any_key: bool) -> str:
+    if step.via is Via.LABEL:
+        return f".{step.key}" if step.key.startswith("<") and step.parent else step.key
+    if step.via is Via.ATTRIBUTE:
+        return _attribute(step.key)
+    if step.via is Via.ITEM:
+        return "[*]" if any_key else f"[{_key(step.key)}]"
+    if step.via is Via.HELD:
+        return _held(step)
+    return ".<a key>" if step.via is Via.KEY else ".<a member>"
+
+
+def _attribute(name: str) -> str:
+    return f".{name}" if name.isidentifier() and len(name) <= _LONGEST_KEY else f".__dict__[{_key(name)}]"
+
+
+def _key(key: Any) -> str:
+    """Only keys of the simplest types are spelled out: any other `repr` may show values."""
+    cls = type(key)
+    if issubclass(cls, enum.Enum):
+        return f"{cls.__name__}.{key.name}"
+    if issubclass(cls, str):
+        text = str.__repr__(key)
+    elif key is None or cls in (bool, float, bytes) or (cls is int and key.bit_length() < 256):
+        text = repr(key)
+    elif cls is tuple and len(key) <= 4 and not any(type(part) is tuple for part in key):
+        text = f"({', '.join(map(_key, key))}{',' * (len(key) == 1)})"
+    else:
+        return f"<{cls.__name__} key>"
+    return text if len(text) <= _LONGEST_KEY else f"{text[: _LONGEST_KEY - 4]}...{text[-1]}"
+
+
+def _held(step: Trail) -> str:
+    """A reduction gives objects without names, but most are attributes of their owner."""
+    if step.parent is None:
+        return _UNNAMED
+    owner, obj = step.parent.obj, step.obj
+    if obj is type(owner):
+        return ".__class__"
+    if obj is instance_dict(owner):
+        return ".__dict__"
+    for name, value in instance_dict(owner).items():
+        if value is obj and type(name) is str:
+            return _attribute(name)
+    if "torch" in sys.modules and issubclass(type(owner), sys.modules["torch"].Tensor):
+        return _UNNAMED  # some of a tensor's fields compute, or warn, when they are read
+    for base in type(owner).__mro__:
+        for name, field in vars(base).items():
+            with contextlib.suppress(Exception):
+                if type(field) in _NATIVE_FIELDS and field.__get__(owner) is obj:
+                    return _attribute(name)
+    return _UNNAMED
