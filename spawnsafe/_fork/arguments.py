@@ -1,0 +1,177 @@
+"""What forked ranks would inherit through the function and its arguments.
+
+Fork takes everything and skips `__getstate__`, so this follows references, not what pickle visits.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import gc
+import io
+import logging
+import multiprocessing.connection
+import multiprocessing.managers
+import multiprocessing.queues
+import multiprocessing.sharedctypes
+import multiprocessing.synchronize
+import socket
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from spawnsafe import _upstream
+from spawnsafe._payload.conversions import files, processes, threads
+from spawnsafe._payload.conversions.inspection import instance_dict, native_base
+from spawnsafe._payload.homes import namespace_of, resolves
+from spawnsafe._payload.trail import Trail, Via
+from spawnsafe._rebuild import MAIN_NAMES
+
+# Made to be inherited, or found by name wherever they are.
+_STOPS = (
+    types.ModuleType,
+    logging.Logger,
+    multiprocessing.connection.Connection,
+    multiprocessing.managers.BaseProxy,
+    multiprocessing.queues.Queue,
+    multiprocessing.queues.SimpleQueue,
+    multiprocessing.sharedctypes.SynchronizedBase,
+    multiprocessing.synchronize.SemLock,
+    *ctypes.c_int.__mro__[2:3],  # the base of all ctypes data
+)
+_ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), types.CodeType})
+# The parts of the standard library whose native objects hold a descriptor. The rest hold only memory.
+_HOLD_DESCRIPTORS = frozenset({"sqlite3", "mmap", "select", "posix", "_dbm", "_gdbm", "_ssl", "_tkinter"})
+_FRAME_ATTRIBUTE = {
+    types.GeneratorType: "gi_frame",
+    types.CoroutineType: "cr_frame",
+    types.AsyncGeneratorType: "ag_frame",
+}
+
+Edge = tuple[Via, Any, Any]
+
+
+@dataclass
+class Inheritance:
+    hazards: list[tuple[str, Trail]] = field(default_factory=list)
+    # Native objects that may hold a descriptor out of sight.
+    opaque: list[Trail] = field(default_factory=list)
+    # Those that a spawned rank would have shared. One that code names as a global it would have made anew.
+    tensors: list[Trail] = field(default_factory=list)
+
+
+def inheritance(roots: Mapping[str, Any]) -> Inheritance:
+    found = Inheritance()
+    seen = {id(namespace_of(module)) for module in list(sys.modules.values())}
+    passed = collections.deque(Trail(None, Via.LABEL, name, value) for name, value in roots.items())
+    named: collections.deque[Trail] = collections.deque()
+    kept, opaque_types = [], dict[type, bool]()
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+    while passed or named:
+        queue = passed or named
+        trail = queue.popleft()
+        obj, cls = trail.obj, type(trail.obj)
+        if id(obj) in seen or _is_stop(obj):
+            continue
+        seen.add(id(obj))
+        kept.append(obj)
+        if (kind := _hazard(obj)) is not None:
+            found.hazards.append((kind, trail))
+            continue
+        if issubclass(cls, tensor_type):
+            found.tensors += [trail] if queue is passed else []
+        elif opaque_types[cls] if cls in opaque_types else opaque_types.setdefault(cls, _is_opaque(obj)):
+            found.opaque.append(trail)
+        if (scope := _scope(obj)) is not None:
+            code, namespace = scope
+            seen.add(id(namespace))
+            used = (name for name in _upstream.global_names(code) if name in namespace)
+            named.extend(Trail(trail, Via.LABEL, f"<global {name}>", namespace[name]) for name in used)
+        inner = named if issubclass(cls, type) else queue
+        inner.extend(Trail(trail, via, key, child) for via, key, child in _edges(obj) if type(child) not in _ATOMS)
+    return found
+
+
+def _is_stop(obj: Any) -> bool:
+    cls = type(obj)
+    if issubclass(cls, type):
+        return obj.__module__ not in MAIN_NAMES and (resolves(obj) or obj.__module__ == "builtins")
+    if obj is sys.stdout or obj is sys.stderr or (issubclass(cls, io.IOBase) and files.standard_stream(obj)):
+        return True
+    return issubclass(cls, _STOPS)
+
+
+def _hazard(obj: Any) -> str | None:
+    cls = type(obj)
+    if issubclass(cls, io.IOBase):
+        with contextlib.suppress(Exception):  # closed, or held in memory
+            return "inherited-file" if obj.fileno() >= 0 else None
+    if issubclass(cls, socket.socket) and obj.fileno() >= 0:
+        return "inherited-connection"
+    if cls in (threads.LOCK, threads.RLOCK) and threads.is_held(obj):
+        return "inherited-lock"
+    if issubclass(cls, (threading.Thread, *processes.handle_types())) and obj is not threading.current_thread():
+        return "inherited-task"
+    return None
+
+
+def _is_opaque(obj: Any) -> bool:
+    base = native_base(type(obj))
+    package = str(base.__module__).partition(".")[0]
+    if base is object and type(obj).__flags__ & _upstream.IMMUTABLE_TYPE:  # native, but made only by its library
+        base, package = type(obj), str(type(obj).__module__).partition(".")[0]
+    if package in _HOLD_DESCRIPTORS or base.__name__ == "PyCapsule":
+        return True
+    # A native type that names no module is listed as a builtin, so those are checked by name.
+    if package in sys.stdlib_module_names and (package != "builtins" or _is_interpreter_type(base)):
+        return False
+    try:
+        return not (hasattr(base, "hexdigest") or obj.__reduce_ex__(5))
+    except Exception:
+        return True
+
+
+def _is_interpreter_type(cls: type) -> bool:
+    return not cls.__flags__ & _upstream.HEAP_TYPE
+
+
+def _scope(obj: Any) -> tuple[types.CodeType, dict[str, Any]] | None:
+    """The code that a function or a paused frame will run, and its globals."""
+    if type(obj) is types.FunctionType:
+        return obj.__code__, obj.__globals__
+    frame = _frame(obj)
+    return None if frame is None else (frame.f_code, frame.f_globals)
+
+
+def _frame(obj: Any) -> types.FrameType | None:
+    if type(obj) in _FRAME_ATTRIBUTE:
+        return getattr(obj, _FRAME_ATTRIBUTE[type(obj)])
+    return obj if type(obj) is types.FrameType else None
+
+
+def _edges(obj: Any) -> Iterator[Edge]:
+    """References with a name first, so that an object is met under its name. Then all that there are."""
+    cls = type(obj)
+    if issubclass(cls, dict):
+        yield from ((Via.ITEM, key, value) for key, value in list(dict.items(obj)))
+    elif cls in (list, tuple):
+        yield from ((Via.ITEM, index, item) for index, item in enumerate(obj))
+        return
+    elif cls is types.FunctionType:
+        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                yield Via.LABEL, f"<closure variable {name}>", cell.cell_contents
+    elif (frame := _frame(obj)) is not None:
+        yield from ((Via.LABEL, f"<local {name}>", value) for name, value in list(frame.f_locals.items()))
+    elif issubclass(cls, weakref.ref):
+        yield Via.LABEL, "()", weakref.ref.__call__(obj)
+    elif hasattr(cls, "__array_interface__") and getattr(obj.dtype, "hasobject", False):
+        yield Via.LABEL, ".tolist()", obj.tolist()  # the collector can't see into an array
+    attributes = vars(obj) if issubclass(cls, type) else instance_dict(obj)
+    yield from ((Via.ATTRIBUTE, name, value) for name, value in list(attributes.items()) if type(name) is str)
+    yield from ((Via.HELD, None, held) for held in gc.get_referents(obj) if held is not attributes)

@@ -1,0 +1,65 @@
+"""The open descriptors that nothing harmless accounts for, and that a native object could be hiding."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+from multiprocessing import connection, heap
+
+from spawnsafe import _upstream
+from spawnsafe._fork.process import in_jupyter_kernel
+
+_STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm/torch_", "/dev/nvidia")
+
+
+def unexplained() -> dict[int, str]:
+    """Each such descriptor, with what it is open on."""
+    targets = {}
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the one that listed the directory
+            targets[number] = os.readlink(f"/proc/self/fd/{number}")
+    standard = {targets.get(number) for number in _standard_descriptors()}
+    known = _multiprocessing_descriptors() | (_kernel_descriptors(targets) if in_jupyter_kernel() else set())
+    known_targets = standard | {targets.get(number) for number in known if targets.get(number, "")[:1] == "/"}
+    return {
+        number: target
+        for number, target in targets.items()
+        if number not in known and target not in known_targets and not target.startswith(_STATELESS)
+    }
+
+
+def _standard_descriptors() -> set[int]:
+    numbers = {0, 1, 2}
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):  # a stream that has been replaced need not have one
+            numbers.add(stream.fileno())
+    return numbers
+
+
+def _multiprocessing_descriptors() -> set[int]:
+    numbers = {_upstream.tracker_descriptor() or 0, *_upstream.resource_sharer_descriptors()}
+    popen = getattr(sys.modules.get("multiprocessing.popen_fork"), "Popen", ())
+    for obj in gc.get_objects():
+        if issubclass(type(obj), connection.Connection) and not obj.closed:
+            numbers.add(obj.fileno())
+        elif type(obj) is heap.Arena:
+            numbers.add(obj.fd)
+        elif issubclass(type(obj), popen):  # of a child that has ended
+            numbers.update(_upstream.popen_descriptors(obj))
+    return numbers
+
+
+def _kernel_descriptors(targets: dict[int, str]) -> set[int]:
+    """A kernel listens on ports, wakes itself through pipes and local sockets, and keeps a history."""
+    import psutil
+
+    links = psutil.Process().net_connections("inet")
+    ports = {link.laddr.port for link in links if link.status == psutil.CONN_LISTEN}
+    outgoing = {link.fd for link in links if link.laddr.port not in ports}
+    return {
+        number
+        for number, target in targets.items()
+        if (not target.startswith("/") and number not in outgoing) or "history.sqlite" in target
+    }

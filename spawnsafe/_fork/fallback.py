@@ -1,0 +1,60 @@
+"""Turns the gate's answer into the way that a launch goes."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from spawnsafe._fork import gate, process
+from spawnsafe._payload.call import labelled
+from spawnsafe._payload.converter import Destination
+from spawnsafe._payload.homes import Homes
+from spawnsafe._payload.pack import Packer, Payload
+from spawnsafe._preflight import paths, room
+from spawnsafe._preflight.report import Finding, Report
+from spawnsafe._preflight.survey import ROOTS
+
+# Forking would meet these too.
+_NOT_CURED_BY_FORK = ("shared-memory", "open-files", "start-failed")
+_SWITCHED_OFF = Finding(
+    "fork-off", 'fork="never"', reason="The fallback is switched off, by that option or by SPAWNSAFE_FORK."
+)
+
+
+class ToShare(NamedTuple):
+    """The tensor arguments, which a forked rank must share as a spawned one would, and their storages."""
+
+    tensors: list[Any]
+    payload: Payload
+
+
+def decide(report: Report, job: tuple[Any, ...], nprocs: int, allowed: bool) -> ToShare | None:
+    """Take a report with culprits through the gate, and record the outcome in it. None means no fork."""
+    if any(culprit.kind in _NOT_CURED_BY_FORK for culprit in report.culprits):
+        return None
+    if not allowed:
+        report.fork_blockers = [_SWITCHED_OFF]
+        return None
+    report.fork_blockers, found = gate.blockers(dict(zip(ROOTS, job, strict=True)), nprocs)
+    if report.fork_blockers:
+        return None
+    # Packing finds the storages of every kind of tensor, sparse and quantized too.
+    roots = [labelled(paths.path(trail), trail.obj) for trail in found]
+    homes = Homes.of_a_twin()
+    payload = Packer(roots, Destination.PARENT, homes, with_extras=False).pack(careful=True)
+    report.fork_blockers = room.shortages(payload, nprocs)
+    if report.fork_blockers:
+        return None
+    report.way = "fork"
+    # Nothing is converted or left out now, but a lock is still each rank's own.
+    report.warnings = [warning for warning in report.warnings if warning.kind == "idle-primitive"]
+    report.conversions = []
+    return ToShare([trail.obj for trail in found], payload)
+
+
+def hazards(job: tuple[Any, ...] | None, nprocs: int) -> list[Finding]:
+    """What to warn of when the user has asked for fork. Without a job, the arguments are not inherited."""
+    found = process.blockers() if job is None else gate.blockers(dict(zip(ROOTS, job, strict=True)), nprocs)[0]
+    # An opaque object is only a lack of evidence, and the user has already decided.
+    worth_saying = (finding for finding in found if finding.kind not in ("opaque-object", "platform"))
+    return [dataclasses.replace(f, reason=f"A hazard for start_method='fork'. {f.reason}") for f in worth_saying]

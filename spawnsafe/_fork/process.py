@@ -1,0 +1,155 @@
+"""Whether this process is in a state that a forked child can work in."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from spawnsafe import _upstream
+from spawnsafe._fork import pools
+from spawnsafe._preflight import text
+from spawnsafe._preflight.report import Finding
+
+_CUDA_NOT_INITIALIZED = 3
+# Seen beside children that work: libcuda's idle thread, jemalloc's, and those of a Jupyter kernel's sockets.
+_HARMLESS_TASKS = ("cuda0000", "jemalloc_bg_thd")
+_KERNEL_TASKS = "ZMQbg/"
+_KERNEL_PACKAGES = ("ipykernel", "IPython")
+_MEMORY_PER_RANK = 32 << 20
+_AFTER_THE_LAUNCH = "Do that inside fn, or after the launch."
+
+
+def blockers() -> list[Finding]:
+    """Ask on the thread that will fork. This pauses its OpenMP pool."""
+    if sys.platform != "linux" or not os.path.isdir("/proc/self/task"):
+        return [Finding("platform", sys.platform, reason="Fork can be shown to be safe only on Linux.")]
+    found = [*_runtimes(), *_children(), *_python_threads()]
+    for library in pools.pause_openmp():
+        reason = "This OpenMP runtime can't be paused, and its pool would hang a child."
+        found.append(Finding("openmp", library, reason=reason, fix="Import what loads it inside fn."))
+    # A runtime has threads of its own, and naming them as well would only bury the cause.
+    return found or _native_threads()
+
+
+def in_jupyter_kernel() -> bool:
+    return any(_is_kernel_thread(thread) for thread in threading.enumerate())
+
+
+def memory_blockers(nprocs: int) -> list[Finding]:
+    """Children copy the pages that they touch. Ask for room for one more parent, and a little for each."""
+    import psutil
+
+    own = psutil.Process().memory_info()
+    need = own.rss - getattr(own, "shared", 0) + nprocs * _MEMORY_PER_RANK
+    free = min(psutil.virtual_memory().available, _container_memory())
+    if need <= free:
+        return []
+    reason = f"Forked ranks may need {text.size(need)} of memory, and {text.size(free)} is free."
+    return [Finding("memory", "this process", reason=reason, fix="Load large data inside fn.", size=need)]
+
+
+def _container_memory() -> int:
+    group = Path("/sys/fs/cgroup")
+    try:
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+    except (OSError, ValueError, KeyError):  # no such controller, or no limit
+        return sys.maxsize
+
+
+def cuda_driver_started() -> bool:
+    """Ask the driver. torch's own flag stays false after most of the calls that spoil a fork."""
+    context = ctypes.c_void_p()
+    drivers = (ctypes.CDLL(library) for library in pools.mapped(r"libcuda\.so"))
+    return any(driver.cuCtxGetCurrent(ctypes.byref(context)) != _CUDA_NOT_INITIALIZED for driver in drivers)
+
+
+def _runtimes() -> Iterator[Finding]:
+    torch = sys.modules.get("torch")
+    if cuda_driver_started():
+        yield Finding(
+            "accelerator",
+            "the CUDA driver",
+            reason="It is initialised, and a forked child can't use it.",
+            fix="Even torch.cuda.is_available(), pin_memory(), or a backward pass or optimizer step on the CPU\n"
+            f"starts it. {_AFTER_THE_LAUNCH}",
+        )
+    elif torch is not None:
+        for name in ("cuda", "xpu", "mtia", "hpu", _upstream.custom_backend_name()):
+            if getattr(vars(torch).get(name), "is_initialized", bool)():
+                reason = "It is initialised, and a forked child can't use it."
+                yield Finding("accelerator", f"torch.{name}", reason=reason, fix="Use the device only inside fn.")
+    if _upstream.xla_runtime_started():
+        reason = "It is initialised, and a forked child would hang on it."
+        yield Finding("accelerator", "the XLA runtime", reason=reason, fix="Use XLA devices only inside fn.")
+    if torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized():
+        yield Finding(
+            "process-group",
+            "torch.distributed",
+            reason="A process group is initialised; its threads and sockets do not survive a fork.",
+            fix="Call init_process_group inside fn, or destroy_process_group() before the launch.",
+        )
+
+
+def _children() -> Iterator[Finding]:
+    for child in multiprocessing.active_children():
+        yield Finding(
+            "child-process",
+            f"process {child.name!r} (pid {child.pid})",
+            reason="It is a live child, such as a DataLoader worker, whose pipes the ranks would share.",
+            fix="End it before the launch, or start it inside fn.",
+        )
+
+
+def _python_threads() -> Iterator[Finding]:
+    for thread in threading.enumerate():
+        known = _upstream.is_multiprocessing_thread(thread) or pools.is_progress_monitor(thread)
+        if thread is not threading.current_thread() and not known and not _is_kernel_thread(thread):
+            yield Finding(
+                "running-thread",
+                f"thread {thread.name!r}",
+                reason="A lock that it holds at the fork would stay locked in the ranks.",
+                fix="Start it after the launch or inside fn, or end it first.",
+            )
+
+
+def _is_kernel_thread(thread: threading.Thread) -> bool:
+    owners = (type(thread), _upstream.thread_target(thread))
+    return any(str(getattr(owner, "__module__", "")).partition(".")[0] in _KERNEL_PACKAGES for owner in owners)
+
+
+def _native_threads() -> list[Finding]:
+    if _foreign_tasks():
+        pools.drop_fork_aware_pools()
+    deadline = time.monotonic() + 0.2  # a thread that has been joined stays listed for a moment
+    while (tasks := _foreign_tasks()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return [
+        Finding(
+            "native-thread",
+            f"native thread {name!r}",
+            reason="A library started it, and the ranks would inherit its pool without the threads.",
+            fix=f"torch.set_num_threads, torch.jit.fork and many clients start such threads. {_AFTER_THE_LAUNCH}",
+            count=tasks.count(name),
+        )
+        for name in dict.fromkeys(tasks)
+    ]
+
+
+def _foreign_tasks() -> list[str]:
+    python_threads = {thread.native_id for thread in threading.enumerate()} | {threading.get_native_id()}
+    harmless = (*_HARMLESS_TASKS, _KERNEL_TASKS) if in_jupyter_kernel() else _HARMLESS_TASKS
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            name = (task / "comm").read_text(errors="replace").strip()
+            if int(task.name) not in python_threads and not name.startswith(harmless):
+                names.append(name)
+    return names
