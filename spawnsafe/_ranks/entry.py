@@ -1,0 +1,178 @@
+"""What runs in a rank: arrive, load, report, wait for the others, and call `fn`."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import multiprocessing
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from multiprocessing import spawn
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from spawnsafe import _rebuild, _upstream
+from spawnsafe._ranks import below, failure, mark
+from spawnsafe._ranks.failure import Stage
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from spawnsafe._ranks.board import Board
+    from spawnsafe._ranks.shipment import Delivery, Shipment
+
+# Asks a rank for its stack. Schedulers use SIGUSR1 and SIGUSR2; this one is ignored by default.
+STACK_SIGNAL = signal.SIGURG
+
+
+class Job(NamedTuple):
+    fn: Callable[..., Any]
+    args: Any
+    kwargs: Mapping[str, Any]
+
+
+@dataclass
+class Orders:
+    """What all ranks of a launch are told."""
+
+    cargo: Shipment | Delivery | Job  # a Job is inherited through fork
+    script: dict[str, str] = field(default_factory=dict)  # how to import the main script, if at all
+    keep_results: bool = False
+    trial: bool = False  # only load, and say what fails
+    # For ranks of the fork fallback: the tensors that were shared for them.
+    look_spawned: list[Any] | None = None
+    # Filled in by the supervisor.
+    barrier: int = 0  # how many ranks must have loaded before any goes on
+    parent_releases: bool = False
+    answers_for_stack: bool = False
+    inherited_setup: Callable[[], None] | None = None
+
+
+@dataclass
+class Rank:
+    index: int
+    orders: Orders
+    board: Board
+    mark: int
+    settings: dict[str, str]
+    outputs: list[Connection]
+    job: Job = field(init=False)
+
+    def arrive(self) -> None:
+        """Runs where multiprocessing would import the script and load the arguments."""
+        global current
+        current = self
+        self._settle_in()
+        with self._reporting(Stage.START):
+            if self.orders.inherited_setup is not None:
+                self.orders.inherited_setup()
+            if isinstance(cargo := self.orders.cargo, Job):
+                self.job = cargo
+                return self._report_loaded([])
+            if self.orders.script:
+                spawn.prepare(self.orders.script)
+            elif _upstream.is_bootstrapping():
+                _rebuild.vacant_main.append(sys.modules["__main__"])
+            import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables
+
+            opened = cargo.open()
+        with self._reporting(Stage.LOAD):
+            if self.orders.trial:
+                return self._report_loaded(_explained(opened.find_failures()))
+            job, left_out = opened.load()
+            self.job = Job(*job)
+        return self._report_loaded(left_out)
+
+    def _settle_in(self) -> None:
+        mark.wear(self.mark)
+        _upstream.process_settings(multiprocessing.current_process()).update(self.settings)
+        if self.outputs:
+            from spawnsafe._ranks import logs
+
+            logs.redirect(self.outputs)
+        stacks = open(self.board.path("stack", self.index), "ab", buffering=0)  # noqa: SIM115
+        faulthandler.enable(stacks)
+        if self.orders.answers_for_stack:
+            faulthandler.register(STACK_SIGNAL, stacks)
+        below.install()
+
+    def _report_loaded(self, remarks: list[Any]) -> None:
+        self.board.post("loaded", self.index, remarks)
+        if not self.orders.parent_releases and len(self.board.posted("loaded")) == self.orders.barrier:
+            self.board.release(go=True)
+
+    def run(self, rank: int) -> None:
+        fn, args, kwargs = self.job
+        result = fn(rank, *args, **kwargs)
+        if self.orders.keep_results:
+            from spawnsafe._ranks import replies
+
+            replies.write(self.board.path("result", rank), "result", result)
+
+    def report(self, error: BaseException, stage: Stage, rank: int) -> None:
+        record = failure.caught(self.index, rank, stage, error)
+        try:
+            from spawnsafe._ranks import replies
+
+            replies.write_exception(self.board.path("exception", rank), error)
+        finally:
+            self.board.post("failed", rank, record)
+        if stage is not Stage.RUN and self.orders.barrier and not self.orders.parent_releases:
+            # The parent may be busy elsewhere for a long time, so say it here too, as torch's ranks do.
+            sys.stderr.write(record.text)
+            self.board.release(go=False)
+
+    @contextlib.contextmanager
+    def _reporting(self, stage: Stage) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # drop this frame
+            if isinstance(error, SystemExit) and stage is Stage.RUN and not error.code:
+                return
+            self.report(error, stage, self.index)
+            raise error if isinstance(error, SystemExit) else SystemExit(1) from None
+
+
+def _explained(failures: list[tuple[int, Exception]]) -> list[tuple[int, str]]:
+    from spawnsafe._preflight import errors
+
+    for _, error in failures:
+        if not failure.is_objects_fault(error):
+            raise error
+    return [(position, errors.detail(error)) for position, error in failures]
+
+
+current: Rank
+_interrupt_handler: list[Any] = []
+
+
+def arrive_for_torch(rank: Rank) -> None:
+    rank.arrive()
+    # torch is about to ask for SIGINT when the starting thread ends. `run_rank` takes that back.
+    if signal.getsignal(signal.SIGINT) is not None:
+        _interrupt_handler.append(signal.signal(signal.SIGINT, signal.SIG_IGN))
+
+
+def run_rank(index: int) -> None:
+    """The function that torch's launcher is given."""
+    rank = current
+    _upstream.cancel_parent_death_signal()
+    if _interrupt_handler:
+        signal.signal(signal.SIGINT, _interrupt_handler.pop())
+    with rank._reporting(Stage.RUN):
+        if not rank.orders.trial and (not rank.orders.barrier or rank.board.wait_for_release()):
+            rank.run(index)
+    open(rank.board.path("done", index), "wb").close()
+
+
+def run_device(ordinal: int) -> None:
+    """The function that `xmp.spawn` is given. It runs once for each device, on a thread of its own."""
+    try:
+        current.run(ordinal)
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            raise  # stock waits for the others, and then raises it in the parent
+        current.report(error, Stage.RUN, ordinal)
+        raise SystemExit(1) from None

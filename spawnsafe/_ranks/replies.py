@@ -1,0 +1,65 @@
+"""A rank's result or exception, written to a file by value so that it is still good when the rank has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from typing import Any
+
+from spawnsafe._payload import load, parcel
+from spawnsafe._payload.call import labelled
+from spawnsafe._payload.converter import Destination
+from spawnsafe._payload.homes import Homes
+from spawnsafe._payload.pack import Packer
+from spawnsafe._preflight import findings
+from spawnsafe._preflight.report import PreflightError
+
+_TRAILER = 8
+
+
+def write(path: str, name: str, value: Any) -> None:
+    payload = Packer(labelled(name, value), Destination.PARENT, Homes.of_a_twin()).pack()
+    if payload.culprits:
+        raise PreflightError(findings.describe(payload))
+    with open(path, "wb") as file:
+        manifest = pickle.dumps((payload.segments, parcel.write(payload, file, copy_storages=True)))
+        file.write(manifest + len(manifest).to_bytes(_TRAILER, "little"))
+
+
+def read(path: str) -> Any:
+    with open(path, "rb") as file:
+        mapped = parcel.open_map(file.fileno())
+    length = int.from_bytes(mapped[-_TRAILER:], "little")
+    segments, attachments = pickle.loads(mapped[-_TRAILER - length : -_TRAILER])
+    with load.attaching(parcel.resolve(attachments, mapped, copy=True)):
+        return load.load(mapped, segments)[0]
+
+
+def write_exception(path: str, error: BaseException) -> None:
+    """With its causes if they can travel, else alone, else not at all: the parent has the text anyway."""
+    from tblib import Traceback
+
+    chain = [error]
+    while (link := _displayed_before(chain[-1])) is not None and not any(link is seen for seen in chain):
+        chain.append(link)
+    for errors in (chain, chain[:1]):
+        with contextlib.suppress(Exception):
+            links = [(e, e.__traceback__ and Traceback(e.__traceback__), e.__cause__ is not None) for e in errors]
+            return write(path, "exception", links)
+    return None
+
+
+def read_exception(path: str) -> BaseException | None:
+    try:
+        earlier = None
+        for error, traceback, caused in reversed(read(path)):
+            error.__traceback__ = traceback and traceback.as_traceback()
+            setattr(error, "__cause__" if caused else "__context__", earlier)
+            earlier = error
+    except Exception:
+        return None
+    return earlier
+
+
+def _displayed_before(error: BaseException) -> BaseException | None:
+    return error.__cause__ if error.__suppress_context__ else error.__context__

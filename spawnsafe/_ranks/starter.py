@@ -1,0 +1,71 @@
+"""A start method of our own, through which torch's and torch_xla's launchers start the ranks.
+
+They look the method up by name, so each process that they make passes through here: we can put our orders
+ahead of it, and we know of it even if the launcher fails halfway.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from spawnsafe import _rebuild, _upstream
+from spawnsafe._fork import child
+from spawnsafe._payload.call import Call
+from spawnsafe._ranks import below
+from spawnsafe._ranks.entry import Rank
+from spawnsafe._ranks.preparation import main_script_import
+
+_PREFIX = "spawnsafe-"
+
+Popen = Callable[[Any], Any]
+
+
+def is_ours(start_method: object) -> bool:
+    return isinstance(start_method, str) and start_method.startswith(_PREFIX)
+
+
+@contextlib.contextmanager
+def start_method(base: str, start: Popen) -> Iterator[str]:
+    """Register a context like `base`, whose processes are started by `start(process)`. Yield its name."""
+    stock: Any = multiprocessing.get_context(base)
+
+    def make_process(*args: Any, **kwargs: Any) -> BaseProcess:
+        process = stock.Process(*args, **kwargs)
+        vars(process)[_upstream.POPEN_HOOK] = start
+        return process
+
+    context = type(stock)()
+    context.Process = make_process
+    name = f"{_PREFIX}{id(context)}"
+    _upstream.start_methods()[name] = context
+    try:
+        yield name
+    finally:
+        del _upstream.start_methods()[name]
+
+
+def start(process: BaseProcess, rank: Rank, arrive: Callable[[Rank], None], base: str, warm: Popen | None) -> Any:
+    """Start the process so that `arrive(rank)` runs in it before its target. Return its popen object."""
+    del vars(process)[_upstream.POPEN_HOOK]
+    _upstream.process_settings(process).update(rank.settings)
+    if base == "fork":
+        vars(process)["run"] = functools.partial(_run_forked, process, rank, arrive)
+        try:
+            return getattr(process, _upstream.POPEN_HOOK)(process)
+        finally:
+            del vars(process)["run"]
+    envelope = _upstream.Envelope(process.name, lambda: (_rebuild.last, (Call(arrive, rank), process)))
+    with main_script_import(False):
+        return (warm or below.stock_popen(base))(envelope)
+
+
+def _run_forked(process: BaseProcess, rank: Rank, arrive: Callable[[Rank], None]) -> None:
+    tensors = rank.orders.look_spawned
+    with contextlib.nullcontext() if tensors is None else child.as_if_spawned(tensors):
+        arrive(rank)
+        type(process).run(process)

@@ -1,0 +1,84 @@
+"""Ranks started by `torch.multiprocessing.start_processes`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, ProcessRaisedException
+
+from spawnsafe import _upstream
+from spawnsafe._options import Options
+from spawnsafe._ranks import entry, postmortem
+from spawnsafe._ranks.entry import Job, Orders
+from spawnsafe._ranks.failure import Failure
+from spawnsafe._ranks.shipment import Shipment
+from spawnsafe._ranks.supervisor import Supervisor
+
+
+class TorchRanks(Supervisor):
+    arrive = staticmethod(entry.arrive_for_torch)
+
+    def __init__(
+        self,
+        orders: Orders,
+        options: Options,
+        base: str,
+        warm: Any = None,
+        *,
+        nprocs: int,
+        join: bool,
+        **passed_on: Any,
+    ) -> None:
+        super().__init__(orders, options, base, warm)
+        self._nprocs, self._passed_on = nprocs, passed_on
+        orders.barrier = 0 if isinstance(orders.cargo, Job) else nprocs
+        orders.parent_releases = join
+
+    def _launch(self) -> None:
+        try:
+            with self._start_method() as method:
+                self._stock = _upstream.torch_launcher().start_processes(
+                    entry.run_rank, nprocs=self._nprocs, join=False, start_method=method, **self._passed_on
+                )
+        finally:
+            if isinstance(self._orders.cargo, Shipment):
+                self._orders.cargo.close()
+            del self._orders  # the ranks have it; here it would only keep the caller's objects alive
+
+    def is_over(self) -> bool:
+        return not self._running()
+
+    def _has_loaded(self) -> bool:
+        return len(self.board.posted("loaded")) == self._nprocs
+
+    def _error_for(self, cause: Failure, original: BaseException | None) -> BaseException:
+        index, pid, code = cause.process, self.popens[cause.process].pid, cause.exit_code or 0
+        if not cause.text:
+            name = postmortem.signal_name(code) if code < 0 else None
+            return ProcessExitedException(f"process {index} {postmortem.ending(code)}", index, pid, code, name)
+        message = f"\n\n-- Process {index} terminated with the following error:\n{cause.text}"
+        error = ProcessRaisedException(message, index, pid)
+        error.__cause__ = original
+        return error
+
+    def context(self) -> ProcessContext:
+        self.leave_unattended()
+        return SupervisedContext(self, self._stock)
+
+
+class SupervisedContext(ProcessContext):
+    def __init__(self, ranks: TorchRanks, stock: ProcessContext) -> None:
+        super().__init__(stock.processes, stock.error_files)
+        self._ranks = ranks
+
+    def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
+        """As torch's: wait until a rank ends, and return whether all have."""
+        ranks, joined = self._ranks, len(self.processes) - len(self.sentinels)
+        try:
+            ranks.wait(lambda: ranks.is_over() or len(ranks.exit_codes) > joined, timeout, grace_period)
+        finally:
+            for index in ranks.exit_codes:
+                self.sentinels.pop(ranks.popens[index].sentinel, None)
+        if ranks.is_over():
+            ranks.release()
+        return ranks.is_over()

@@ -1,0 +1,61 @@
+"""A trial load in a fresh process, on copies. It backs `check`, and traces a rank's load failure to its object."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from spawnsafe._options import Options
+from spawnsafe._payload.homes import Homes
+from spawnsafe._payload.pack import Packer, Payload
+from spawnsafe._preflight import errors, findings
+from spawnsafe._preflight.report import Finding, Report
+from spawnsafe._preflight.survey import survey
+from spawnsafe._ranks import postmortem
+from spawnsafe._ranks.entry import Orders
+from spawnsafe._ranks.failure import Stage
+from spawnsafe._ranks.shipment import Shipment
+from spawnsafe._ranks.torch_ranks import TorchRanks
+
+
+def rehearse(packer: Packer, nprocs: int, options: Options, load: bool) -> Report:
+    payload, report = survey(packer, nprocs, thorough=True)
+    if not (report.ok and load):
+        payload.close()
+        return report
+    culprits = _load(payload, packer.homes, options)
+    if culprits is None:
+        return rehearse(dataclasses.replace(packer, homes=Homes(None)), nprocs, options, load)
+    if culprits:
+        report.way, report.culprits = "refused", culprits
+    return report
+
+
+def trace(packer: Packer, options: Options, error: Exception) -> Report:
+    """The report for a launch in which a rank failed to load."""
+    forked = packer.homes.trusts_main  # then a fresh process would fail for reasons of its own
+    report = rehearse(packer, 1, options, load=not forked)
+    if report.ok or report.culprits[0].kind == "start-failed":  # the failure did not come again
+        detail = errors.detail(error.__cause__ or error)
+        report.way, report.culprits = "refused", [findings.unplaced("load-failed", "fn or args", detail)]
+    return report
+
+
+def _load(payload: Payload, homes: Homes, options: Options) -> list[Finding] | None:
+    """Return the culprits, or None if importing the script turns out to reach a launch."""
+    imports = homes.script.preparation() if homes.script else {}
+    orders = Orders(Shipment(payload, 1, "spawn", copies=True), imports, trial=True)
+    ranks = TorchRanks(orders, dataclasses.replace(options, log_dir=None), "spawn", nprocs=1, join=True)
+    try:
+        with ranks.attended():
+            ranks.start()
+            failures = ranks.wait_until_loaded()
+            ranks.finish()
+    except Exception as error:
+        if ranks.cause is None:
+            raise
+        if ranks.cause.stage is Stage.LAUNCH_ON_IMPORT:
+            return None
+        ended = f": it {postmortem.ending(ranks.cause.exit_code or 0)}"
+        detail = errors.detail(error.__cause__) if error.__cause__ else ended
+        return [findings.unplaced("start-failed", "the trial process", detail)]
+    return findings.load_culprits(payload, failures)

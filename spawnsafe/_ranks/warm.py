@@ -1,0 +1,210 @@
+"""The parent's side of warm starts: keeps a helper that suits the launch, and has it fork the ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import multiprocessing
+import os
+import resource
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing import connection, popen_fork, reduction, resource_tracker, spawn, util
+from typing import Any
+
+import psutil
+
+from spawnsafe import _upstream
+from spawnsafe._payload.homes import Homes
+from spawnsafe._preflight import findings
+from spawnsafe._preflight.report import Report
+from spawnsafe._ranks import family, preload, warm_helper
+from spawnsafe._ranks.warm_helper import Greeting, Request
+
+# Python code's reads of the environment are recorded. Native code's can't be, so these count as read.
+_READ_NATIVELY = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "NPY_", "DNNL_", "ONEDNN_"),
+    *("CUDA_", "HIP_", "ROCR_", "ATEN_", "C10_", "TORCH_", "PYTORCH_", "GLOG_", "XLA_", "TPU_", "PJRT_"),
+    *("LD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_", "TZ"),
+)
+_LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
+_LOST_WITH_HELPER = 255
+
+_lock = threading.Lock()
+_helpers: list[Helper] = []  # the last is the current one; the others still have ranks
+
+
+def _forget_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    while _helpers:
+        _helpers.pop().link.close()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+class Spoiled(Exception):
+    """No helper can be used, for the reason given."""
+
+
+class Helper:
+    def __init__(self, modules: list[str]) -> None:
+        self.modules, self.environment, self.circumstances = modules, dict(os.environ), _circumstances()
+        self.link, far_end = multiprocessing.Pipe()
+        self._lock = threading.Lock()
+        self.users = 0
+        program = "import sys; sys.path[:] = sys.argv[2:]; del sys; __import__({0!r}, fromlist='_').main({1})"
+        command = [spawn.get_executable(), *_upstream.interpreter_flags(), "-c"]
+        with far_end:
+            self.process = subprocess.Popen(
+                [*command, program.format(warm_helper.__name__, far_end.fileno()), "spawnsafe-warm", *sys.path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[far_end.fileno()],
+            )
+        try:
+            self.link.send(modules)
+            self.greeting: Greeting = self.link.recv()
+        except (EOFError, OSError):
+            self.greeting = Greeting(f"the helper died while importing {', '.join(modules[3:])}", set(), set())
+        except BaseException:
+            with self.process, self.link:
+                self.process.kill()
+            raise
+
+    def suits(self, modules: list[str]) -> bool:
+        changed = {name for name, _ in self.environment.items() ^ os.environ.items()}
+        if any(name in self.greeting.variables or name.startswith(_READ_NATIVELY) for name in changed):
+            return False
+        if self.greeting.spoiled:  # remember that, and don't pay for the imports at every launch
+            return modules == self.modules
+        has_all = self.greeting.modules.union(self.modules).issuperset(modules)
+        return has_all and self.circumstances == _circumstances() and self.process.poll() is None
+
+    def starter(self, done_file: str) -> Callable[[Any], WarmPopen]:
+        return functools.partial(WarmPopen, self, done_file)
+
+    def fork(self, descriptors: list[int]) -> int:
+        with self._lock, socket.fromfd(self.link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as channel:
+            channel.setblocking(True)
+            try:
+                self.link.send(Request(dict(os.environ), os.sched_getaffinity(0), len(descriptors)))
+                for start in range(0, len(descriptors), warm_helper.DESCRIPTORS_PER_MESSAGE):
+                    socket.send_fds(channel, [b"."], descriptors[start : start + warm_helper.DESCRIPTORS_PER_MESSAGE])
+                return self.link.recv()
+            except BaseException:
+                self.circumstances = None  # the conversation is out of step, so this helper never suits again
+                raise
+
+
+@contextlib.contextmanager
+def helper_if(wanted: bool, homes: Homes, report: Report) -> Iterator[Helper | None]:
+    """Yield a helper for this launch. If none can be used, yield None and put the reason in the report."""
+    helper = None
+    if wanted:
+        named = [name for name, importable in homes.modules.items() if importable]
+        try:
+            helper = _reserve(preload.wanted(named, homes.script is not None))
+        except Spoiled as why:
+            report.warnings.append(findings.unplaced("cold-start", "warm=True", str(why)))
+    try:
+        yield helper
+    finally:
+        if helper is not None:
+            with _lock:
+                helper.users -= 1
+
+
+def _reserve(modules: list[str]) -> Helper:
+    if sys.platform != "linux" or not hasattr(os, "sched_getaffinity"):
+        raise Spoiled("fork can be shown to be safe only on Linux")
+    with _lock:
+        if not _helpers:
+            util.Finalize(None, _retire_at_exit, exitpriority=-200)
+        if not _helpers or not _helpers[-1].suits(modules):
+            known = _helpers[-1].modules if _helpers and not _helpers[-1].greeting.spoiled else []
+            _helpers.append(Helper(list(dict.fromkeys([*known, *modules]))))
+        helper = _helpers[-1]
+        for old in _helpers[:-1]:
+            if not old.users:
+                old.link.close()  # it leaves when its last rank has
+            if old.process.poll() is not None:
+                _helpers.remove(old)
+        if helper.greeting.spoiled:
+            helper.process.wait()
+            raise Spoiled(helper.greeting.spoiled)
+        helper.users += 1
+    return helper
+
+
+def _retire_at_exit() -> None:
+    for helper in _helpers:
+        helper.link.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            helper.process.wait(2)
+
+
+def _circumstances() -> object:
+    """What a spawned process takes from its parent at exec, and a forked one could not be given later."""
+    with open("/proc/self/status") as status:
+        masks = [line for line in status if line.startswith(("Umask", "SigIgn"))]
+    return (
+        (list(sys.path), spawn.get_executable(), os.sched_getaffinity(0), os.geteuid(), os.getpgrp(), os.nice(0)),
+        ([resource.getrlimit(limit) for limit in _LIMITS], [os.isatty(number) for number in (1, 2)], masks),
+    )
+
+
+class WarmPopen(popen_fork.Popen):
+    """What multiprocessing holds for a child. The helper reaps the rank, and passes on its exit code."""
+
+    DupFd = warm_helper.InheritedDescriptor
+
+    def __init__(self, helper: Helper, done_file: str, process: Any) -> None:
+        self._helper, self._done_file = helper, done_file
+        self._passed: list[int] = []
+        self._polling = threading.Lock()
+        super().__init__(process)
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self._passed.append(fd)
+        return len(self._passed) - 1
+
+    def _launch(self, process: Any) -> None:
+        data = io.BytesIO()
+        with _upstream.spawning(self):
+            reduction.dump(spawn.get_preparation_data(process.name), data)
+            reduction.dump(process, data)
+        self.sentinel, status = os.pipe()
+        reading, writing = os.pipe()
+        self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, writing))  # type: ignore[attr-defined]
+        try:
+            self.pid = self._helper.fork([status, reading, resource_tracker.getfd(), 0, 1, 2, *self._passed])  # type: ignore[list-item]
+        finally:
+            os.close(status)
+            os.close(reading)
+        self._rank = psutil.Process(self.pid)
+        with open(writing, "wb", closefd=False) as pipe:
+            pipe.write(data.getbuffer())
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        while True:
+            with self._polling:
+                if self.returncode is None and connection.wait([self.sentinel], 0):
+                    self.returncode = self._exit_code()
+            if self.returncode is not None or flag == os.WNOHANG:
+                return self.returncode
+            if connection.wait([self.sentinel]):
+                time.sleep(0.002)
+
+    def _exit_code(self) -> int | None:
+        if code := os.read(self.sentinel, 16):
+            return int(code)
+        # The helper has died. Its ranks work on, and all that can be known is whether they finished.
+        if family.is_alive(self._rank):
+            return None
+        return 0 if os.path.exists(self._done_file) else _LOST_WITH_HELPER
