@@ -1,0 +1,151 @@
+"""`torch.multiprocessing.spawn` for lambdas, closures and notebook code.
+
+Everything public is here and in `spawnsafe.xla`. Each function imports what it needs when it is called,
+so that importing spawnsafe is quick and imports no torch.
+"""
+
+from __future__ import annotations
+
+import typing as _typing
+import warnings as _warnings
+
+from spawnsafe._preflight.report import Finding, PreflightError, Report, SpawnSafeWarning
+
+if _typing.TYPE_CHECKING:
+    import os
+    from collections.abc import Callable, Iterable, Mapping
+    from typing import IO, Any, ParamSpec, TypeVar
+
+    from torch.multiprocessing.spawn import ProcessContext
+    from typing_extensions import Unpack
+
+    from spawnsafe._options import Keywords
+
+    P = ParamSpec("P")
+    T = TypeVar("T")
+
+__version__ = "0.1.0"
+__all__ = [
+    "Finding",
+    "PreflightError",
+    "Report",
+    "SpawnSafeWarning",
+    "check",
+    "install",
+    "portable",
+    "register",
+    "run",
+    "save",
+    "spawn",
+    "start_processes",
+    "uninstall",
+    "xla",
+]
+
+
+def spawn(
+    fn: Callable[..., object],
+    args: Iterable[Any] = (),
+    nprocs: int = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+    **options: Unpack[Keywords],
+) -> ProcessContext | None:
+    """Run `fn(rank, *args, **kwargs)` in `nprocs` new processes, as `torch.multiprocessing.spawn` does.
+
+    The options are `kwargs`, `fork`, `warm`, `grace_period`, `timeout` and `log_dir`.
+
+    Raises:
+        PreflightError: something can't be sent, and fork is not safe. No rank has entered `fn`.
+        ProcessRaisedException, ProcessExitedException: torch's, for the rank that failed first.
+        TimeoutError: `timeout` has passed. The message has each rank's stack.
+    """
+    from spawnsafe import _arguments, _torch_launch
+
+    if _arguments.start_method(start_method) != "spawn":
+        message = f"spawn() always spawns; for start_method={start_method!r}, call start_processes()"
+        _warnings.warn(message, FutureWarning, stacklevel=2)
+    return _torch_launch.start(_torch_launch.prepare("spawn", fn, args, nprocs, options, join, daemon), join)
+
+
+def start_processes(
+    fn: Callable[..., object],
+    args: Iterable[Any] = (),
+    nprocs: int = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+    **options: Unpack[Keywords],
+) -> ProcessContext | None:
+    """`spawn` with a choice of start method. An explicit "fork" sends nothing and keeps fork's meaning."""
+    from spawnsafe import _torch_launch
+
+    launch = _torch_launch.prepare("start_processes", fn, args, nprocs, options, join, daemon, start_method)
+    return _torch_launch.start(launch, join)
+
+
+def run(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int = 1, **options: Unpack[Keywords]) -> list[T]:
+    """`spawn`, returning each rank's return value in rank order. The values are copies."""
+    from spawnsafe import _torch_launch
+
+    return _torch_launch.results(_torch_launch.prepare("run", fn, args, nprocs, options))
+
+
+def check(
+    fn: Callable[..., object], args: Iterable[Any] = (), *, load: bool = True, kwargs: Mapping[str, Any] | None = None
+) -> Report:
+    """Say which way `spawn(fn, args)` would go, without running `fn` or changing anything here.
+
+    With `load`, copies of the objects are loaded in a fresh process, which finds what fails only there.
+    """
+    from spawnsafe import _torch_launch
+
+    launch = _torch_launch.prepare("check", fn, args, 1, {"kwargs": kwargs})
+    assert launch is not None
+    return launch.check(load)
+
+
+def portable(fn: Callable[P, T]) -> Callable[P, T]:
+    """Wrap a callable, such as a lambda or a closure, so that plain `pickle` accepts it. Also a decorator."""
+    from spawnsafe._portable import Portable
+
+    if not callable(fn):
+        raise TypeError(f"portable() takes a callable, not {type(fn).__name__}")
+    return fn if isinstance(fn, Portable) else Portable(fn)
+
+
+def register(cls: type[T], reducer: Callable[[T], Any]) -> None:
+    """Send instances of exactly this class as `reducer(obj)` says; it returns what `__reduce__` would."""
+    from spawnsafe._payload import conversions
+
+    if not isinstance(cls, type) or not callable(reducer):
+        raise TypeError("register() takes a class and a function: register(Client, lambda c: (Client, (c.url,)))")
+    conversions.register(cls, reducer)
+
+
+def save(obj: object, f: str | os.PathLike[str] | IO[bytes]) -> None:
+    """`torch.save` with spawnsafe's conversions. Read it with `torch.load(f, weights_only=False)`.
+
+    A path is replaced only once the new file is whole. If nothing needs converting, the file is torch's own.
+    """
+    from spawnsafe import _checkpoint
+
+    _checkpoint.save(obj, f)
+
+
+def install() -> None:
+    """Patch torch's and torch_xla's launchers, plain process starts and `torch.save`, as SPAWNSAFE=1 does."""
+    from spawnsafe import _optin
+
+    _optin.install()
+
+
+def uninstall() -> None:
+    """Undo `install`."""
+    from spawnsafe import _optin
+
+    _optin.uninstall()
+
+
+from spawnsafe import xla  # noqa: E402

@@ -1,0 +1,55 @@
+"""The `spawnsafe` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+import spawnsafe
+from spawnsafe._cli import check, doctor, hook
+
+
+def main() -> int:
+    parser = _parser()
+    own, program = _split(sys.argv[1:])
+    options = parser.parse_args(own)
+    if options.command == "doctor":
+        return doctor.main() if not program else parser.error("doctor takes no arguments")
+    if not program or program == ["-m"]:
+        parser.error(f"name a program: spawnsafe {options.command} train.py, or spawnsafe {options.command} -m module")
+    if not hook.is_active():
+        parser.error(f"the start-up hook does not run in this Python. {hook.FIX}")
+    command, environment = [sys.executable, *program], {**os.environ, "SPAWNSAFE": "1"}
+    if options.command == "check":
+        return check.main(command, environment, options.strict, options.json)
+    # In this process's place, so that signals and the exit code need no passing on.
+    os.execve(sys.executable, command, environment)
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our options end where the program begins; all that follows is the program's, word for word."""
+    for index, word in enumerate(words[1:], start=1):
+        if word == "--":
+            return words[:index], words[index + 1 :]
+        if word == "-m" or not word.startswith("-"):
+            return words[:index], words[index:]
+    return words, []
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="spawnsafe", description="Launch PyTorch ranks with any Python object.")
+    parser.add_argument("--version", action="version", version=f"spawnsafe {spawnsafe.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    program = "(SCRIPT | -m MODULE) [ARGS ...]"
+    commands.add_parser("run", help="run a program with SPAWNSAFE=1", usage=f"spawnsafe run {program}")
+    checking = commands.add_parser(
+        "check",
+        help="run a program up to its first launch, and report on that",
+        usage=f"spawnsafe check [--strict] [--json] {program}",
+        epilog="Exits with 0 if the launch would run, 1 if not, and 2 if the program failed or never launched.",
+    )
+    checking.add_argument("--strict", action="store_true", help="also fail on what stock torch could not send")
+    checking.add_argument("--json", action="store_true", help="print the report as JSON, and all else to stderr")
+    commands.add_parser("doctor", help="check this machine and this installation")
+    return parser

@@ -1,0 +1,116 @@
+"""The way of a launch.
+
+(fn, args) -> pack -> ship -> every rank loads and reports -> go -> supervise -> results
+                |                      |
+                +------ culprits <-----+ -> fork gate -> fork, or PreflightError
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from spawnsafe import _upstream
+from spawnsafe._fork import fallback
+from spawnsafe._options import Options
+from spawnsafe._payload.script import Script, reimportable
+from spawnsafe._preflight import checked, findings
+from spawnsafe._preflight.progress import Progress
+from spawnsafe._preflight.report import PreflightError, Report, warn
+from spawnsafe._preflight.survey import packer_for, survey
+from spawnsafe._ranks import trial, warm
+from spawnsafe._ranks.entry import Job, Orders
+from spawnsafe._ranks.failure import Stage
+from spawnsafe._ranks.shipment import Shipment, share
+from spawnsafe._ranks.supervisor import Supervisor
+
+
+@dataclass
+class Launch:
+    job: Job
+    options: Options
+    make_ranks: Callable[..., Supervisor]
+    nprocs: int
+    start_method: str = "spawn"
+    join: bool = True
+    keep_results: bool = False
+    pickles_under_fork: bool = False  # as `xmp.spawn` does
+
+    def run(self) -> Any:
+        """Return the results by rank or, without `join`, the supervisor of the running ranks."""
+        if self.options.check_into:
+            checked.hand_in(self.check(), self.options.check_into)
+        if self.start_method == "fork" and not self.pickles_under_fork:
+            return self._fork(Report("fork", warnings=fallback.hazards(self.job, self.nprocs)), look_spawned=None)
+        if self.start_method != "fork":
+            _upstream.refuse_start_during_import()
+        return self._send(reimportable())
+
+    def _send(self, script: Script | None) -> Any:
+        progress = Progress(self.options.verbose)
+        packer = packer_for(self.job, script, self.start_method)
+        payload, report = survey(packer, self.nprocs, thorough=self.options.verbose)
+        if not report.ok:
+            return self._fall_back(report)
+        progress.step("packed", report)
+
+        with warm.helper_if(self.options.warm and self.start_method == "spawn", packer.homes, report) as helper:
+            shipment = Shipment(payload, self.nprocs, self.start_method)
+            if self.start_method == "fork":
+                report.warnings += fallback.hazards(None, self.nprocs)
+            imports = script.preparation() if script and self.start_method != "fork" else {}
+            ranks = self._start(Orders(shipment, imports), self.start_method, helper)
+        del payload, shipment
+        progress.step("shipped and started")
+
+        try:
+            with ranks.attended():
+                left_out = ranks.wait_until_loaded() if self.join else []
+        except Exception as error:
+            stage = ranks.cause.stage if ranks.cause else None
+            if stage is Stage.LAUNCH_ON_IMPORT:
+                return self._send(None)
+            if stage is not Stage.LOAD:
+                raise
+            failed = error
+        else:
+            progress.step("loaded")
+            report.warnings += [findings.unplaced("left-out", name) for name in left_out]
+            return self._go(ranks, report)
+        return self._fall_back(trial.trace(packer, self.options, failed), cause=failed)
+
+    def _fall_back(self, report: Report, cause: Exception | None = None) -> Any:
+        tensors = fallback.decide(report, self.job, self.nprocs, self.options.may_fork)
+        if tensors is None:
+            raise PreflightError(report) from cause
+        share(tensors.payload, self.nprocs, "fork")
+        return self._fork(report, look_spawned=tensors.tensors)
+
+    def _fork(self, report: Report, look_spawned: list[Any] | None) -> Any:
+        Progress(self.options.verbose).step("forking", report)
+        warn(report)  # before the fork: these ranks wait for nobody
+        return self._go(self._start(Orders(self.job, look_spawned=look_spawned), "fork"), Report())
+
+    def _start(self, orders: Orders, start_method: str, helper: warm.Helper | None = None) -> Supervisor:
+        orders = dataclasses.replace(orders, keep_results=self.keep_results)
+        ranks = self.make_ranks(orders, self.options, start_method, helper)
+        with ranks.attended():
+            ranks.start()
+        return ranks
+
+    def _go(self, ranks: Supervisor, report: Report) -> Any:
+        with ranks.attended():
+            warn(report)
+            return ranks.finish() if self.join else ranks
+
+    def check(self, load: bool = True) -> Report:
+        """Go the same way without sharing anything or running `fn`, and say how it would end."""
+        if self.start_method == "fork" and not self.pickles_under_fork:
+            return Report("fork", warnings=fallback.hazards(self.job, self.nprocs))
+        packer = packer_for(self.job, reimportable(), self.start_method)
+        report = trial.rehearse(packer, self.nprocs, self.options, load and self.start_method != "fork")
+        if not report.ok:
+            fallback.decide(report, self.job, self.nprocs, self.options.may_fork)
+        return report

@@ -1,0 +1,50 @@
+"""Calls a function when a module has been imported, whoever imports it and however."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+Hook = Callable[[types.ModuleType], None]
+
+
+class ImportWatcher:
+    def __init__(self, hooks: Mapping[str, Hook]) -> None:
+        self._hooks = hooks
+        self._asking: set[str] = set()
+
+    def catch_up(self) -> None:
+        for name, hook in self._hooks.items():
+            if sys.modules.get(name) is not None:
+                hook(sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._hooks or name in self._asking:  # another watcher may be asking us in turn
+            return None
+        self._asking.add(name)
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        finally:
+            self._asking.discard(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _ThenHook(spec.loader, self._hooks[name])  # type: ignore[assignment]
+        return spec
+
+
+class _ThenHook:
+    """A loader for one import. The module keeps its real one."""
+
+    def __init__(self, loader: Any, hook: Hook) -> None:
+        self._loader, self._hook = loader, hook
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._hook(module)

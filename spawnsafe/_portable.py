@@ -1,0 +1,60 @@
+"""`portable`: a callable that carries spawnsafe's pickler into plain pickle."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+from spawnsafe import _rebuild, _upstream
+from spawnsafe._payload import conversions
+from spawnsafe._payload.call import Reduction, labelled, then
+from spawnsafe._payload.converter import Destination
+from spawnsafe._payload.homes import Homes
+from spawnsafe._payload.pack import Packer
+from spawnsafe._payload.script import reimportable
+from spawnsafe._preflight import findings
+from spawnsafe._preflight.report import PreflightError
+
+
+class Portable:
+    """Pickles name this class, so its name and module are part of the saved format."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
+        return types.MethodType(self, instance) if binds else self
+
+    def __copy__(self) -> Portable:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Portable:
+        return self  # as for a function
+
+    def __repr__(self) -> str:
+        return f"portable({self.__wrapped__!r})"
+
+    def __reduce__(self) -> Reduction:
+        # While a process starts, the reader is known to be a child, which imports the same script.
+        homes = Homes(reimportable() if _upstream.is_spawning() else None)
+        destination = Destination.NESTED if _upstream.is_spawning() else Destination.BYTES
+        payload = Packer(labelled("fn", self), destination, homes).pack()
+        if payload.culprits:
+            raise PreflightError(findings.describe(payload))
+        return pickle.loads, (payload.stream.getvalue(),)
+
+
+def _take_apart(portable: Portable) -> Reduction:
+    return then(_rebuild.blank, (Portable, (), {}), _rebuild.set_fields, vars(portable))
+
+
+conversions.register(Portable, _take_apart)

@@ -1,0 +1,52 @@
+"""The launchers that wrap torch_xla's: which calls start processes at all, and the Launch for those that do."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+from spawnsafe import _arguments, _options, _upstream
+from spawnsafe._launch import Launch
+from spawnsafe._preflight import checked
+from spawnsafe._preflight.report import Report
+
+# torch_xla decides the number of processes. This is for judging the room, and is the most chips on a host.
+_MOST_PROCESSES = 8
+
+
+def run(launcher: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywords: Any) -> dict[int, Any]:
+    if importlib.util.find_spec("torch_xla") is None:
+        raise ModuleNotFoundError(
+            "spawnsafe.xla needs torch_xla. Install the extra spawnsafe[tpu] on a TPU host, or else spawnsafe[xla].",
+            name="torch_xla",
+        )
+    import torch
+    import torch_xla
+    import torch_xla.distributed.xla_multiprocessing as xmp
+
+    from spawnsafe._ranks.xla_ranks import XlaRanks
+
+    _arguments.unknown_keywords(launcher, keywords)
+    options = _options.read(keywords)
+    # torch_xla unpacks the arguments before it pickles them, so any iterable will do.
+    job = _arguments.job(launcher, fn, tuple(args) if hasattr(args, "__next__") else args, keywords.get("kwargs"))
+    results = {}
+
+    def in_place(ordinal: int) -> None:
+        if options.check_into:
+            checked.hand_in(Report(), options.check_into)
+        results[ordinal] = job.fn(ordinal, *job.args, **job.kwargs)
+
+    if launcher == "xla.launch" and (torch.distributed.is_torchelastic_launched() or torch_xla.runtime.is_spmd()):
+        torch_xla.launch(in_place)
+    elif nprocs is not None:  # 1 runs here, and torch_xla has its own words for any other number
+        xmp.spawn(in_place, nprocs=nprocs)
+    elif _upstream.xla_runtime_started():
+        raise RuntimeError(
+            "Runtime is already initialized. Do not use the XLA device before calling xmp.spawn. Move every call "
+            "that needs a device, such as torch_xla.device(), tensor.to('xla') or runtime.world_size(), inside fn."
+        )
+    else:
+        method, keep = _arguments.start_method(start_method), launcher == "xla.run"
+        return Launch(job, options, XlaRanks, _MOST_PROCESSES, method, keep_results=keep, pickles_under_fork=True).run()
+    return results
