@@ -1,0 +1,19 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Programs, fail_on_leaks, own_ranks  # noqa: E402
+
+
+@pytest.fixture
+def programs(tmp_path):
+    """Runs Python programs in a folder of their own, and fails the test if one leaves a process behind."""
+    runner = Programs(tmp_path)
+    yield runner
+    fail_on_leaks(runner.alive)
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_ranks():
+    yield
+    fail_on_leaks(own_ranks)
