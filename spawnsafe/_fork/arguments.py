@@ -18,6 +18,7 @@ import multiprocessing.sharedctypes
 import multiprocessing.synchronize
 import socket
 import sys
+import tempfile
 import threading
 import types
 import weakref
@@ -108,7 +109,7 @@ def _is_stop(obj: Any) -> bool:
 
 def _hazard(obj: Any) -> str | None:
     cls = type(obj)
-    if issubclass(cls, io.IOBase):
+    if issubclass(cls, io.IOBase) and not issubclass(cls, tempfile.SpooledTemporaryFile):  # asking would spill it
         with contextlib.suppress(Exception):  # closed, or held in memory
             return "inherited-file" if obj.fileno() >= 0 else None
     if issubclass(cls, socket.socket) and obj.fileno() >= 0:
@@ -170,7 +171,7 @@ def _edges(obj: Any) -> Iterator[Edge]:
         yield from ((Via.LABEL, f"<local {name}>", value) for name, value in list(frame.f_locals.items()))
     elif issubclass(cls, weakref.ref):
         yield Via.LABEL, "()", weakref.ref.__call__(obj)
-    elif hasattr(cls, "__array_interface__") and getattr(obj.dtype, "hasobject", False):
+    elif issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ())) and obj.dtype.hasobject:
         yield Via.LABEL, ".tolist()", obj.tolist()  # the collector can't see into an array
     attributes = vars(obj) if issubclass(cls, type) else instance_dict(obj)
     yield from ((Via.ATTRIBUTE, name, value) for name, value in list(attributes.items()) if type(name) is str)

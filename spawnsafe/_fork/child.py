@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe import _upstream
+from spawnsafe._fork import pools
 
 
 def reseed() -> None:
     """`random` reseeds itself in a child; torch and numpy would give every rank the same numbers."""
     if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
+        sys.modules["torch"].seed()  # this also replaces a seed that is waiting for a device to start
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
 
@@ -38,6 +39,7 @@ def as_if_spawned(tensors: list[Any]) -> Iterator[None]:
     finally:
         _upstream.run_exit_handlers()
         _close_own_files()
+        pools.flush_native_output()
         del modes
 
 
@@ -71,6 +73,5 @@ def _close_own_files() -> None:
     # From the outside in, and a layer written in Python, such as gzip, before the native one below it.
     own.sort(key=lambda obj: ([isinstance(obj, layer) for layer in layers].index(True), type(obj).__module__ == "_io"))
     for obj in own:
-        if not any(obj is stream for stream in standard):
-            with contextlib.suppress(Exception):
-                obj.close()
+        with contextlib.suppress(Exception):
+            obj.flush() if any(obj is stream for stream in standard) else obj.close()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
+import socket
 import sys
 from multiprocessing import connection, heap
 
@@ -57,9 +59,17 @@ def _kernel_descriptors(targets: dict[int, str]) -> set[int]:
 
     links = psutil.Process().net_connections("inet")
     ports = {link.laddr.port for link in links if link.status == psutil.CONN_LISTEN}
-    outgoing = {link.fd for link in links if link.laddr.port not in ports}
+    outgoing = {link.fd for link in links if link.laddr.port not in ports} | set(filter(_is_local_client, targets))
     return {
         number
         for number, target in targets.items()
         if (not target.startswith("/") and number not in outgoing) or "history.sqlite" in target
     }
+
+
+def _is_local_client(number: int) -> bool:
+    """Whether this is a Unix socket whose peer has a name, as a database server's does."""
+    # Through libc, since wrapping the descriptor in a socket object may change whether it blocks.
+    family, length = (ctypes.c_ushort * 64)(), ctypes.c_uint(128)
+    connected = ctypes.CDLL(None).getpeername(number, family, ctypes.byref(length)) == 0
+    return connected and family[0] == socket.AF_UNIX and length.value > ctypes.sizeof(ctypes.c_ushort)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
+import signal
 import threading
 from pathlib import Path
 
@@ -40,7 +42,14 @@ def drop_fork_aware_pools() -> None:
     if pid == 0:
         leave(0)
     if pid > 0:
-        os.waitpid(pid, 0)
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):  # the program may reap children itself
+            # If another thread had asked for the GIL, the child is waiting for ever to hand it over.
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def flush_native_output() -> None:
+    ctypes.CDLL(None).fflush(None)
 
 
 def is_progress_monitor(thread: threading.Thread) -> bool:
@@ -51,4 +60,5 @@ def quieten() -> None:
     """The last step before a fork. No tensor work may follow it."""
     for thread in filter(is_progress_monitor, threading.enumerate()):
         thread.exit()  # type: ignore[attr-defined]  # the next progress bar starts another
+    flush_native_output()  # or each rank would write it again
     pause_openmp()

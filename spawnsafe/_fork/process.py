@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from spawnsafe import _upstream
-from spawnsafe._fork import pools
+from spawnsafe._fork import pools, quota
 from spawnsafe._preflight import text
 from spawnsafe._preflight.report import Finding
 
@@ -48,27 +48,21 @@ def memory_blockers(nprocs: int) -> list[Finding]:
 
     own = psutil.Process().memory_info()
     need = own.rss - getattr(own, "shared", 0) + nprocs * _MEMORY_PER_RANK
-    free = min(psutil.virtual_memory().available, _container_memory())
+    free = min(psutil.virtual_memory().available, quota.free_memory())
     if need <= free:
         return []
     reason = f"Forked ranks may need {text.size(need)} of memory, and {text.size(free)} is free."
     return [Finding("memory", "this process", reason=reason, fix="Load large data inside fn.", size=need)]
 
 
-def _container_memory() -> int:
-    group = Path("/sys/fs/cgroup")
-    try:
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
-    except (OSError, ValueError, KeyError):  # no such controller, or no limit
-        return sys.maxsize
-
-
 def cuda_driver_started() -> bool:
     """Ask the driver. torch's own flag stays false after most of the calls that spoil a fork."""
     context = ctypes.c_void_p()
     drivers = (ctypes.CDLL(library) for library in pools.mapped(r"libcuda\.so"))
-    return any(driver.cuCtxGetCurrent(ctypes.byref(context)) != _CUDA_NOT_INITIALIZED for driver in drivers)
+    try:
+        return any(driver.cuCtxGetCurrent(ctypes.byref(context)) != _CUDA_NOT_INITIALIZED for driver in drivers)
+    except (OSError, AttributeError):  # its file has been replaced since it was loaded, so there is no evidence
+        return True
 
 
 def _runtimes() -> Iterator[Finding]:

@@ -23,7 +23,7 @@ class Custody:
         self.board = Board()
         self._grace_period = grace_period
         self._ranks: list[psutil.Process] = []
-        self._stopped = False
+        self._stopped: set[int] | None = None
         self._janitor: subprocess.Popen[bytes] | None = None
 
     def start_janitor(self) -> None:
@@ -50,14 +50,14 @@ class Custody:
         family.send(self._ranks, number)
 
     def stop(self, grace_period: float | None = None, interrupted: bool = False) -> None:
-        self._stopped = True
+        self._stopped = self._stopped or set()
         grace_period = self._grace_period if grace_period is None else grace_period
-        family.stop(self._ranks, self.mark, grace_period, interrupted)
+        self._stopped |= family.stop(self._ranks, self.mark, grace_period, self.board.folder if interrupted else None)
 
     def release(self) -> None:
         """After a success, what the ranks started on purpose is left running, with its semaphores."""
-        if self._stopped:
-            leftovers.remove(self.board.folder, tell_tracker=True)
+        if self._stopped is not None:
+            leftovers.remove(self.board.folder, self._stopped, tell_tracker=True)
         else:
             shutil.rmtree(self.board.folder, ignore_errors=True)
         self.board.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import multiprocessing
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,7 @@ from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spawnsafe import _rebuild, _upstream
-from spawnsafe._ranks import below, failure, mark
+from spawnsafe._ranks import below, failure, inquiry, mark
 from spawnsafe._ranks.failure import Stage
 
 if TYPE_CHECKING:
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
     from spawnsafe._ranks.board import Board
     from spawnsafe._ranks.shipment import Delivery, Shipment
 
-# Asks a rank for its stack. Schedulers use SIGUSR1 and SIGUSR2; this one is ignored by default.
-STACK_SIGNAL = signal.SIGURG
+# Held back for the report of a rank that has used up all the others.
+_SPARE_DESCRIPTORS = 4
 
 
 class Job(NamedTuple):
@@ -58,6 +59,8 @@ class Rank:
     settings: dict[str, str]
     outputs: list[Connection]
     job: Job = field(init=False)
+    pid: int = field(init=False)
+    spares: list[int] = field(default_factory=list)
 
     def arrive(self) -> None:
         """Runs where multiprocessing would import the script and load the arguments."""
@@ -85,6 +88,7 @@ class Rank:
         return self._report_loaded(left_out)
 
     def _settle_in(self) -> None:
+        self.pid = os.getpid()
         mark.wear(self.mark)
         _upstream.process_settings(multiprocessing.current_process()).update(self.settings)
         if self.outputs:
@@ -93,9 +97,25 @@ class Rank:
             logs.redirect(self.outputs)
         stacks = open(self.board.path("stack", self.index), "ab", buffering=0)  # noqa: SIM115
         faulthandler.enable(stacks)
+        self.spares = [os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARE_DESCRIPTORS)]
+        faulthandler.unregister(inquiry.SIGNAL)  # a forked rank may have it from a parent that is a rank too
+        if not callable(signal.getsignal(inquiry.SIGNAL)):
+            signal.signal(inquiry.SIGNAL, self._answer)
         if self.orders.answers_for_stack:
-            faulthandler.register(STACK_SIGNAL, stacks)
+            faulthandler.register(inquiry.SIGNAL, stacks, chain=True)
         below.install()
+
+    def is_this_process(self) -> bool:
+        """False in a child that `fn` made with `os.fork`, which leaves through the same frames."""
+        return self.pid == os.getpid()
+
+    def _answer(self, *_: object) -> None:
+        error = sys.exc_info()[1]
+        with contextlib.suppress(OSError):
+            if inquiry.follows_interrupt(error):
+                self.board.post(inquiry.INTERRUPTED, os.getpid())
+            elif isinstance(error, Exception) and self.is_this_process():
+                self.board.post(inquiry.HANDLING, self.index, failure.caught(self.index, self.index, Stage.RUN, error))
 
     def _report_loaded(self, remarks: list[Any]) -> None:
         self.board.post("loaded", self.index, remarks)
@@ -105,19 +125,25 @@ class Rank:
     def run(self, rank: int) -> None:
         fn, args, kwargs = self.job
         result = fn(rank, *args, **kwargs)
-        if self.orders.keep_results:
+        if self.orders.keep_results and self.is_this_process():
             from spawnsafe._ranks import replies
 
-            replies.write(self.board.path("result", rank), "result", result)
+            replies.write(self.board.place("result", rank), "result", result)
 
     def report(self, error: BaseException, stage: Stage, rank: int) -> None:
+        with contextlib.suppress(IndexError, OSError):
+            while True:  # under XLA, several threads may be here at once
+                os.close(self.spares.pop())
         record = failure.caught(self.index, rank, stage, error)
         try:
+            # The text goes first: sending the object runs the user's code, which may be slow or may crash.
+            self.board.post("failed", rank, record)
             from spawnsafe._ranks import replies
 
-            replies.write_exception(self.board.path("exception", rank), error)
-        finally:
-            self.board.post("failed", rank, record)
+            replies.write_exception(self.board.place("exception", rank), error)
+            self.board.post("explained", rank)
+        except OSError:  # such as a full disk, and then the parent sees only an exit code
+            sys.stderr.write(record.text)
         if stage is not Stage.RUN and self.orders.barrier and not self.orders.parent_releases:
             # The parent may be busy elsewhere for a long time, so say it here too, as torch's ranks do.
             sys.stderr.write(record.text)
@@ -129,9 +155,10 @@ class Rank:
             yield
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # drop this frame
-            if isinstance(error, SystemExit) and stage is Stage.RUN and not error.code:
+            if stage is Stage.RUN and failure.is_clean_exit(error):
                 return
-            self.report(error, stage, self.index)
+            if self.is_this_process():
+                self.report(error, stage, self.index)
             raise error if isinstance(error, SystemExit) else SystemExit(1) from None
 
 
@@ -164,7 +191,9 @@ def run_rank(index: int) -> None:
     with rank._reporting(Stage.RUN):
         if not rank.orders.trial and (not rank.orders.barrier or rank.board.wait_for_release()):
             rank.run(index)
-    open(rank.board.path("done", index), "wb").close()
+    if rank.is_this_process():
+        with contextlib.suppress(OSError):  # needed only if the exit code gets lost
+            open(rank.board.place("done", index), "wb").close()
 
 
 def run_device(ordinal: int) -> None:
@@ -172,7 +201,7 @@ def run_device(ordinal: int) -> None:
     try:
         current.run(ordinal)
     except BaseException as error:
-        if isinstance(error, SystemExit) and not error.code:
+        if failure.is_clean_exit(error):
             raise  # stock waits for the others, and then raises it in the parent
         current.report(error, Stage.RUN, ordinal)
         raise SystemExit(1) from None

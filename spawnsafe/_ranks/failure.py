@@ -39,6 +39,7 @@ class Failure:
     summary: str = ""
     bystander: bool = False
     exit_code: int | None = None
+    chosen_code: int | None = None  # what it gave to `sys.exit`, which stands even if it then has to be stopped
 
     def precedence(self) -> tuple[bool, bool, float]:
         """The lowest is the cause. A `finally` block can make the true one report after those it brought down."""
@@ -48,12 +49,11 @@ class Failure:
 def caught(process: int, rank: int, stage: Stage, error: BaseException) -> Failure:
     failure = Failure(process, rank, time.monotonic(), stage)
     if isinstance(error, SystemExit):
+        failure.chosen_code = error.code % 256 if isinstance(error.code, int) else 1
         return failure
     failure.text = "".join(traceback.format_exception(error))
-    failure.summary = traceback.format_exception_only(error)[0].partition("\n")[0][:200]
-    failure.bystander = isinstance(error, ConnectionResetError | BrokenPipeError | threading.BrokenBarrierError) or (
-        isinstance(error, RuntimeError) and bool(_PEER_GONE.search(str(error)[:4000]))
-    )
+    failure.summary = _message(error).partition("\n")[0][:200]
+    failure.bystander = _tells_of_a_lost_peer(error) or _tells_of_a_lost_peer(error.__cause__)
     failure.bystander |= isinstance(error, EOFError) and "connection.py" in failure.text
     if stage is Stage.START and _upstream.is_start_during_import(error):
         failure.stage = Stage.LAUNCH_ON_IMPORT
@@ -62,10 +62,24 @@ def caught(process: int, rank: int, stage: Stage, error: BaseException) -> Failu
     return failure
 
 
+def is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and (error.code is None or (isinstance(error.code, int) and not error.code))
+
+
+def _tells_of_a_lost_peer(error: BaseException | None) -> bool:
+    if isinstance(error, ConnectionResetError | BrokenPipeError | threading.BrokenBarrierError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_PEER_GONE.search(_message(error)))
+
+
+def _message(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0][:4000]  # unlike `str`, this can't raise
+
+
 def is_objects_fault(error: BaseException) -> bool:
     """A shortage or a device error would strike a forked rank as well, so it must not lead to fork."""
     if isinstance(error, OSError):
         return error.errno not in _EXHAUSTED
     if isinstance(error, RuntimeError):
-        return not _DEVICE_OR_MEMORY.search(str(error))
+        return not _DEVICE_OR_MEMORY.search(_message(error))
     return isinstance(error, Exception) and not isinstance(error, MemoryError)

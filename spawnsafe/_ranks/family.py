@@ -10,23 +10,30 @@ from collections.abc import Iterable
 
 import psutil
 
+from spawnsafe._ranks import inquiry
 from spawnsafe._ranks.mark import is_worn_by
 
-# After an interrupt, ranks that got the same signal have this long to tidy up before they are sent one.
+# After an interrupt, ranks that got the same signal have this long to act on it before they are sent one.
 _HEAD_START = 2.0
 _DESCENDANTS_GRACE = 2.0
 # These end by themselves, once they have removed what the others leave behind.
 _CLEANERS = ("torch_shm_manager", "multiprocessing.resource_tracker", os.path.join("_ranks", "janitor.py"))
 
 
-def stop(ranks: list[psutil.Process], mark: int, grace_period: float, interrupted: bool = False) -> None:
-    """Ranks go first, because one that sees its DataLoader workers die raises an error of its own."""
+def stop(ranks: list[psutil.Process], mark: int, grace_period: float, inquire_at: str | None = None) -> set[int]:
+    """Return the ids of the processes. After an interrupt, `inquire_at` is the folder where the ranks answer.
+
+    Ranks go first, because one that sees its DataLoader workers die raises an error of its own.
+    """
     descendants = _descendants(ranks, mark)
     try:
-        if interrupted and not _wait(ranks, min(grace_period, _HEAD_START)):
-            send(ranks, signal.SIGINT)
-            _wait(ranks, min(grace_period, _HEAD_START / 2))
-        send(ranks, signal.SIGTERM)
+        heedless = ranks
+        if inquire_at is not None:
+            heedless = _heedless(heedless, inquire_at, min(grace_period, _HEAD_START))
+            send(heedless, signal.SIGINT)
+            heedless = _heedless(heedless, inquire_at, min(grace_period, _HEAD_START / 2))
+        send(heedless, signal.SIGTERM)
+        send(ranks, signal.SIGCONT)  # a suspended process does not act on the others
         _wait(ranks, grace_period)
         descendants |= _descendants(ranks, mark)
         send(ranks, signal.SIGKILL)
@@ -39,6 +46,17 @@ def stop(ranks: list[psutil.Process], mark: int, grace_period: float, interrupte
             _wait(left, _DESCENDANTS_GRACE)
             if not (left := _descendants([], mark)):
                 break
+    return {process.pid for process in (*ranks, *descendants)}
+
+
+def _heedless(ranks: list[psutil.Process], folder: str, seconds: float) -> list[psutil.Process]:
+    """The ranks that, within this time, neither end nor say that they are handling a KeyboardInterrupt."""
+    deadline = time.monotonic() + seconds
+    while ranks and time.monotonic() < deadline:
+        send(ranks, inquiry.SIGNAL)
+        _wait(ranks, 0.1)
+        ranks = [rank for rank in ranks if is_alive(rank) and not inquiry.is_tidying_up(folder, rank.pid)]
+    return ranks
 
 
 def is_alive(process: psutil.Process) -> bool:

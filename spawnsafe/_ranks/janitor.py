@@ -6,10 +6,14 @@ the parent's death would not do: it reaches no descendant, and comes as well whe
 
 import os
 import select
+import signal
 import sys
 
 
 def main(parent: str, mark: str, grace_period: str, folder: str, *path: str) -> None:
+    # A scheduler may signal every process of the job, whatever its session.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     ranks = b""
     # The pipe alone is not enough, since the parent's forked children keep it open.
     while os.getppid() == int(parent):
@@ -37,9 +41,9 @@ def _clean_up(ranks: list[str], mark: int, grace_period: float, folder: str) -> 
             process = psutil.Process(int(pid))
             if abs(process.create_time() - float(born)) < 2:  # or else the id has been used again
                 processes.append(process)
-    family.stop(processes, mark, grace_period, interrupted=True)
+    stopped = family.stop(processes, mark, grace_period, inquire_at=folder)
     time.sleep(0.3)  # multiprocessing's tracker removes semaphores now, and complains if it finds one gone
-    leftovers.remove(folder, tell_tracker=False)
+    leftovers.remove(folder, stopped, tell_tracker=False)
 
 
 if __name__ == "__main__":

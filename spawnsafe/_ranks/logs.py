@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -39,8 +40,9 @@ class Logs:
 
     def finish(self) -> None:
         self.start()
+        deadline = time.monotonic() + 2  # something that a rank has left running may hold its pipes for good
         for copier in self._copiers:
-            copier.join(1)  # something that a rank has left running may hold the pipe for good
+            copier.join(max(0, deadline - time.monotonic()))
 
 
 def _copy(source: Connection, log: io.FileIO, stream: int) -> None:
@@ -54,8 +56,10 @@ def _copy(source: Connection, log: io.FileIO, stream: int) -> None:
 
 def redirect(ends: list[Connection]) -> None:
     """In the rank. The descriptors themselves are replaced, so native output goes the same way."""
-    for end, number, stream in zip(ends, _STREAMS, (sys.stdout, sys.stderr), strict=False):
+    for end, number, name in zip(ends, _STREAMS, ("stdout", "stderr"), strict=False):
         os.dup2(end.fileno(), number)
         end.close()
-        if isinstance(stream, io.TextIOWrapper):
+        stream = getattr(sys, f"__{name}__")
+        if isinstance(stream, io.TextIOWrapper) and not stream.closed:
             stream.reconfigure(line_buffering=True)
+            setattr(sys, name, stream)  # a forked rank may have inherited a stand-in, such as a notebook's

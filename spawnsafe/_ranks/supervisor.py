@@ -10,6 +10,7 @@ import contextlib
 import logging
 import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -18,17 +19,22 @@ from multiprocessing import connection, util
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
+import psutil
+
 from spawnsafe._fork import pools
 from spawnsafe._options import Options
-from spawnsafe._ranks import below, leftovers, postmortem, replies, starter
+from spawnsafe._ranks import below, inquiry, leftovers, postmortem, replies, starter
 from spawnsafe._ranks.custody import Custody
-from spawnsafe._ranks.entry import STACK_SIGNAL, Orders, Rank
+from spawnsafe._ranks.entry import Orders, Rank
 from spawnsafe._ranks.failure import Failure, Stage
 from spawnsafe._ranks.logs import Logs
 
 # A rank's pipe stays open if it has forked, so its death has to be polled for as well.
 _POLL = 0.1
 _STALL = 60.0
+_TIME_TO_EXPLAIN = 10.0
+_LOST_EXIT_CODE = 255
+_NEVER_JOINED = "spawnsafe: a launch that was never joined has failed: %s"
 _log = logging.getLogger("spawnsafe")
 _unattended: set[Supervisor] = set()
 os.register_at_fork(after_in_child=_unattended.clear)
@@ -112,7 +118,7 @@ class Supervisor(abc.ABC):
         _unattended.add(self)
         self._exit_hooks = [
             util.Finalize(None, self._before_exit, exitpriority=100),
-            util.Finalize(None, self._release_if_over, exitpriority=-100),  # after children have been joined
+            util.Finalize(None, self._after_exit, exitpriority=-100),  # after children have been joined
         ]
 
     def wait(self, until: Callable[[], bool], timeout: float | None = None, grace_period: float | None = None) -> bool:
@@ -174,18 +180,27 @@ class Supervisor(abc.ABC):
             return
         last_seen, self._last_poll = self._last_poll, time.monotonic()
         self.board.silence()
-        ended = {index: code for index in self._running() if (code := self.popens[index].poll()) is not None}
+        ended = {index: code for index in self._running() if (code := self._exit_code(index)) is not None}
         self.exit_codes.update(ended)
         for rank in self.board.posted("failed") - self._failures.keys():
             self._failures[rank] = self.board.read("failed", rank)
         reported = {failure.process for failure in self._failures.values()}
-        loaded = self.board.posted("loaded") if ended else set()
+        loaded = self.board.posted("loaded") | self.board.posted("done")
         for index, code in ended.items():
             if index not in reported and (code or index not in loaded):
                 stage = Stage.RUN if index in loaded else Stage.START
-                self._failures[-1 - index] = Failure(index, index, last_seen, stage)
+                when = postmortem.crash_time(self.board, index, code) or last_seen
+                self._failures[-1 - index] = Failure(index, index, when, stage)
         for failure in self._failures.values():
             failure.exit_code = self.exit_codes.get(failure.process)
+
+    def _exit_code(self, index: int) -> int | None:
+        popen = self.popens[index]
+        if popen.poll() is None and not psutil.pid_exists(popen.pid):
+            time.sleep(_POLL)  # another thread, or a helper process, may be about to hand the code over
+            if popen.poll() is None:  # the program ignores SIGCHLD, or reaps all children itself
+                popen.returncode = 0 if index in self.board.posted("done") else _LOST_EXIT_CODE
+        return popen.returncode
 
     def _doze(self, seconds: float) -> None:
         running = self._running()
@@ -213,20 +228,32 @@ class Supervisor(abc.ABC):
         with self.attended():
             self._linger(self._cause_is_clear, self.settling_time or 1.0)
             self.cause = cause = self._first_failure()
+            self._linger(lambda: self._has_explained(cause), _TIME_TO_EXPLAIN)
+            suspicions = self._suspicions() if cause.bystander else []
             if grace_period is not None:  # torch's `join(grace_period=)` first lets the others end by themselves
                 self._linger(bool, grace_period)
             others = sorted((f for f in self._failures.values() if f is not cause), key=Failure.precedence)
             self._stop(grace_period)
-            cause.exit_code = self.exit_codes.get(cause.process)
+            cause.exit_code = cause.chosen_code or self.exit_codes.get(cause.process)
             original = replies.read_exception(self.board.path("exception", cause.rank))
             self._error = self._error_for(cause, original)
-            postmortem.add_notes(self._error, postmortem.notes(cause, others, self.board, self._memory_kills))
+            notes = postmortem.notes(cause, others, self.board, self._memory_kills)
+            postmortem.add_notes(self._error, notes + suspicions)
             self.release()
+
+    def _has_explained(self, failure: Failure) -> bool:
+        return failure.process in self.exit_codes or failure.rank in self.board.posted("explained")
+
+    def _suspicions(self) -> list[str]:
+        self._custody.signal_ranks(inquiry.SIGNAL)
+        self._linger(bool, 0.5)
+        handling = [self.board.read(inquiry.HANDLING, i) for i in sorted(self.board.posted(inquiry.HANDLING))]
+        return postmortem.suspicions(handling, sorted(i for i, code in self.exit_codes.items() if code == 0))
 
     def _time_out(self) -> NoReturn:
         with self.attended():
             running = self._running()
-            self._custody.signal_ranks(STACK_SIGNAL)
+            self._custody.signal_ranks(inquiry.SIGNAL)
             self._linger(lambda: all(postmortem.read_stack(self.board, index) for index in running), 2)
             time.sleep(0.2)  # the last of them is still writing
             raise TimeoutError(
@@ -268,4 +295,10 @@ class Supervisor(abc.ABC):
             try:
                 self.wait(self._has_loaded)
             except Exception as error:
-                _log.error("spawnsafe: a launch that was never joined has failed: %s", error)
+                _log.error(_NEVER_JOINED, error)
+
+    def _after_exit(self) -> None:
+        self._release_if_over()
+        # SIGTERM is how the program, or multiprocessing at exit, ends ranks that are no longer wanted.
+        if self._error is not None and self.cause is not None and self.cause.exit_code != -signal.SIGTERM:
+            _log.error(_NEVER_JOINED, self._error)
