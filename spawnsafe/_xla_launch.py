@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import importlib.util
+import pickle
+import types
 from typing import Any
 
 from spawnsafe import _arguments, _options, _upstream
 from spawnsafe._launch import Launch
 from spawnsafe._preflight import checked
-from spawnsafe._preflight.report import Report
+from spawnsafe._preflight.report import Finding, Report
+from spawnsafe._ranks.entry import Job
 
 # torch_xla decides the number of processes. This is for judging the room, and is the most chips on a host.
 _MOST_PROCESSES = 8
+_PROCESS_PRIMITIVE = Finding(
+    "process-primitive", "a multiprocessing queue, lock or event", reason="shared, though xmp.spawn refuses it"
+)
 
 
 def run(launcher: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywords: Any) -> dict[int, Any]:
@@ -28,18 +34,21 @@ def run(launcher: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywo
 
     _arguments.unknown_keywords(launcher, keywords)
     options = _options.read(keywords)
-    # torch_xla unpacks the arguments before it pickles them, so any iterable will do.
-    job = _arguments.job(launcher, fn, tuple(args) if hasattr(args, "__next__") else args, keywords.get("kwargs"))
+    job = _arguments.job(launcher, fn, args, keywords.get("kwargs"))
+    job = job._replace(args=tuple(job.args))  # as torch_xla does, so any iterable will do
     results = {}
 
     def in_place(ordinal: int) -> None:
-        if options.check_into:
-            checked.hand_in(Report(), options.check_into)
         results[ordinal] = job.fn(ordinal, *job.args, **job.kwargs)
 
-    if launcher == "xla.launch" and (torch.distributed.is_torchelastic_launched() or torch_xla.runtime.is_spmd()):
+    if launcher == "xla.launch" and torch_xla.runtime.is_spmd():
+        torch_xla.launch(in_place)  # which has its own words for that
+    elif launcher == "xla.launch" and torch.distributed.is_torchelastic_launched():
+        checked.nothing_to_send()
         torch_xla.launch(in_place)
     elif nprocs is not None:  # 1 runs here, and torch_xla has its own words for any other number
+        if nprocs == 1:
+            checked.nothing_to_send()
         xmp.spawn(in_place, nprocs=nprocs)
     elif _upstream.xla_runtime_started():
         raise RuntimeError(
@@ -48,5 +57,24 @@ def run(launcher: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywo
         )
     else:
         method, keep = _arguments.start_method(start_method), launcher == "xla.run"
-        return Launch(job, options, XlaRanks, _MOST_PROCESSES, method, keep_results=keep, pickles_under_fork=True).run()
+        launch = Launch(job, options, XlaRanks, _MOST_PROCESSES, method, keep_results=keep, pickles_under_fork=True)
+        if options.check_into:
+            checked.hand_in(_check(launch), options.check_into)
+        return launch.run()
     return results
+
+
+def _check(launch: Launch) -> Report:
+    report = launch.check()
+    if not report.culprits and _needs_inheritance(launch.job):
+        report.conversions.append(_PROCESS_PRIMITIVE)
+    return report
+
+
+def _needs_inheritance(job: Job) -> bool:
+    """Whether it holds something that pickles only during a process start, which torch has and `xmp.spawn` lacks."""
+    try:
+        pickle.Pickler(types.SimpleNamespace(write=id), pickle.HIGHEST_PROTOCOL).dump(job)
+    except Exception as error:
+        return isinstance(error, RuntimeError) and "through inheritance" in str(error)
+    return False

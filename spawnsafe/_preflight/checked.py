@@ -7,6 +7,7 @@ import pickle
 from pathlib import Path
 from typing import NoReturn
 
+from spawnsafe._options import CHECK_VARIABLE
 from spawnsafe._preflight.report import Report
 
 
@@ -16,6 +17,12 @@ def hand_in(report: Report, path: str) -> NoReturn:
         draft.write_bytes(pickle.dumps(report))
         draft.replace(path)
     raise SystemExit(0)
+
+
+def nothing_to_send() -> None:
+    """Call before `fn` is run in this very process. Under `spawnsafe check`, that is the launch."""
+    if path := os.environ.get(CHECK_VARIABLE):
+        hand_in(Report(), path)
 
 
 def collect(path: str) -> Report | None:

@@ -2,53 +2,66 @@
 
 from __future__ import annotations
 
+import signal
 import threading
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.process import BaseProcess
+from typing import Any
 
 import torch_xla.distributed.xla_multiprocessing as xmp
 
-from spawnsafe._ranks import entry, postmortem
+from spawnsafe import _upstream
+from spawnsafe._ranks import postmortem, xla_entry
 from spawnsafe._ranks.failure import Failure, Stage
 from spawnsafe._ranks.shipment import Shipment
 from spawnsafe._ranks.supervisor import Supervisor
 
 
 class XlaRanks(Supervisor):
-    arrive = staticmethod(entry.Rank.arrive)
+    arrive = staticmethod(xla_entry.arrive)
     settling_time = 0.0  # a worker doesn't exit when one of its devices fails
-    _stock_error: BaseException | None = None
-    _returned = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # `xmp.spawn` blocks until every device returns, even after a failure, so it gets a thread.
+        # Not a daemon, because the threads of a forked rank would inherit that.
+        self._caller = threading.Thread(target=self._call_stock, name="spawnsafe-xla", daemon=False)
+        self._starting = threading.Lock()
+        self._pool_size: int | None = None
+        self._stock_error: BaseException | None = None
+        self._returned = self._over = False
 
     def _launch(self) -> None:
-        # `xmp.spawn` blocks until every device returns, even after a failure, so it gets a thread.
-        self._caller = threading.Thread(target=self._call_stock, name="spawnsafe-xla", daemon=True)
         self._caller.start()
-        # A warm helper is ours only until this returns, and the pool starts all its workers together.
-        self._linger_for_workers()
-
-    def _linger_for_workers(self) -> None:
-        while not self.popens and self._caller.is_alive():
+        while len(self.popens) != self._pool_size and self._caller.is_alive():
             self._caller.join(0.005)
+        self._close_shipment()
 
     def _call_stock(self) -> None:
         try:
             with self._start_method() as method:
-                xmp.spawn(entry.run_device, start_method=method)
+                xmp.spawn(xla_entry.run_device, start_method=method)
         except BaseException as error:
             self._stock_error = error
         finally:
-            if isinstance(self._orders.cargo, Shipment):
-                self._orders.cargo.close()
             self._returned = True
             self.board.ring()
+
+    def _start_process(self, process: BaseProcess) -> Any:
+        with self._starting:
+            self._pool_size = _upstream.pool_size(process)
+            return super()._start_process(process)
+
+    def _stop(self, *args: Any, **kwargs: Any) -> None:
+        with self._starting:  # a worker that is being started now must be among those stopped
+            self._stopping = True
+        super()._stop(*args, **kwargs)
 
     def _poll(self) -> None:
         returned = self._returned
         super()._poll()
-        if self._logs:
-            self._logs.start()
         if returned and self._stock_error is not None and not self._failures:
-            # Such as a runtime that would not start, or a rank's `sys.exit(0)`.
+            # Such as a pool that would not start, or a rank's `sys.exit(0)`.
             self._error, self._stock_error = self._stock_error, None
         self._over = returned
 
@@ -56,12 +69,17 @@ class XlaRanks(Supervisor):
         return self._over
 
     def _has_loaded(self) -> bool:
-        return self._over or bool(self.board.posted("loaded"))
+        return self._over or len(self.board.posted("loaded")) == self._pool_size
 
     def release(self) -> None:
-        if hasattr(self, "_caller"):
+        if self._caller.is_alive():
             self._caller.join(5)
+        self._close_shipment()
         super().release()
+
+    def _close_shipment(self) -> None:
+        if isinstance(self._orders.cargo, Shipment):
+            self._orders.cargo.close()
 
     def _error_for(self, cause: Failure, original: BaseException | None) -> BaseException:
         if original is not None:
@@ -69,7 +87,15 @@ class XlaRanks(Supervisor):
         elif cause.text:
             error = RuntimeError(f"an exception that can't be sent was raised:\n{cause.text}")
         else:
-            return BrokenProcessPool(f"XLA process {cause.process} {postmortem.ending(cause.exit_code or 0)}")
+            return BrokenProcessPool(self._ending(cause))
         where = f"the rank with ordinal {cause.rank}" if cause.stage is Stage.RUN else f"XLA process {cause.process}"
         postmortem.add_notes(error, [f"Raised in {where}."])
         return error
+
+    def _ending(self, cause: Failure) -> str:
+        process, code = cause.process, cause.exit_code or 0
+        if code == -signal.SIGTERM:  # the pool's answer to a worker that has left, even with exit code 0
+            process, code = next((pair for pair in self.exit_codes.items() if pair[1] == 0), (process, code))
+        ordinals = [str(o) for o in sorted(self.board.posted("device")) if self.board.read("device", o) == process]
+        ranks = f" (ordinal{'s' * (len(ordinals) > 1)} {', '.join(ordinals)})" if ordinals else ""
+        return f"XLA process {process}{ranks} {postmortem.ending(code)}"

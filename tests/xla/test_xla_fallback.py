@@ -1,0 +1,47 @@
+"""The fork fallback. It runs as a program, because the gate judges the whole process."""
+
+
+def test_the_fallback_forks_when_it_is_safe_and_only_then(ordinals, programs):
+    programs.script(f"""
+        import multiprocessing, os, threading
+        import chips, pytest, spawnsafe, torch, torch_xla
+
+        def train(ordinal, numbers, written, barrier):
+            barrier.wait(60)
+            written[ordinal] = (torch.ones((), device=torch_xla.device()) + ordinal).item()
+            return numbers.gi_frame.f_locals["n"], torch.initial_seed()
+
+        def refuse_to_load():
+            raise ValueError("not in another process")
+
+        class Homebound:
+            def __reduce__(self):
+                return refuse_to_load, ()
+
+        if __name__ == "__main__":
+            ordinals = {ordinals}
+            numbers, written = (n for n in range(5, 9)), torch.zeros(len(ordinals))
+            args = (numbers, written, multiprocessing.get_context("spawn").Barrier(len(ordinals)))
+            next(numbers)
+            torch.manual_seed(1)
+
+            for start_method in ("spawn", "fork"):
+                written.zero_()
+                with pytest.warns(spawnsafe.SpawnSafeWarning, match=r"(?s)forked.*args\\[0\\] \\(generator"):
+                    results = spawnsafe.xla.run(train, args, start_method=start_method)
+                assert list(results) == ordinals and written.tolist() == [o + 1 for o in ordinals]
+                assert all(n == 5 and seed != 1 for n, seed in results.values())
+
+            # The first pool has to be gone, threads and all, before the gate is asked.
+            with pytest.warns(spawnsafe.SpawnSafeWarning, match="ValueError.*refuse_to_load"):
+                meet = lambda ordinal, thing, barrier: barrier.wait(60)
+                assert list(spawnsafe.xla.run(meet, (Homebound(), args[2]), start_method="fork")) == ordinals
+
+            written.zero_()
+            with pytest.raises(spawnsafe.PreflightError, match='fork="never"'):
+                spawnsafe.xla.spawn(train, args, fork="never")
+            threading.Thread(target=threading.Event().wait, name="uploader", daemon=True).start()
+            with pytest.raises(spawnsafe.PreflightError, match="uploader"):
+                spawnsafe.xla.spawn(train, args)
+            assert not written.any()
+    """)
