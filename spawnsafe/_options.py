@@ -80,7 +80,7 @@ def _seconds(name: str, value: object) -> float | None:
         return None
     try:
         seconds = float(value) if isinstance(value, str | numbers.Real) else math.nan
-    except ValueError:
+    except (ValueError, OverflowError):
         seconds = math.nan
     if isinstance(value, bool) or not seconds >= 0:
         raise ValueError(f"{name} must be a number of seconds, zero or more; got {value!r}")

@@ -7,7 +7,7 @@ import sys
 from spawnsafe._optin import patches
 from spawnsafe._optin.watcher import ImportWatcher
 
-_watcher = ImportWatcher(patches.BY_MODULE)
+_watcher = ImportWatcher(patches.BY_MODULE.keys(), patches.apply)
 
 
 def install() -> None:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 from spawnsafe import _upstream
-from spawnsafe._preflight.report import Finding, Report, warn
+from spawnsafe._preflight.report import Finding, Report, SpawnSafeWarning, warn
 
-# For each replacement in force: the function that it stands for, and the modules that may hold it.
-_replaced: list[tuple[Any, Any, str, tuple[str, ...]]] = []
+# What has been called unrecognised. It is in the environment so that the ranks don't say it again.
+_ALREADY_SAID = "_SPAWNSAFE_UNRECOGNISED"
+_START_METHODS = (None, "spawn", "fork", "forkserver")
+
+# For each replacement in force: its name, and the function that it stands for.
+_replaced: list[tuple[str, Any, Any]] = []
 _setup: list[Callable[[], None]] = []  # not empty while the opt-in is on
-_unrecognised: set[str] = set()
 _below_was_on: list[bool] = []
 
 
@@ -26,8 +31,7 @@ def switch_on(setup: Callable[[], None]) -> None:
 def switch_off() -> None:
     _setup.clear()
     while _replaced:
-        replacement, stock, name, holders = _replaced.pop()
-        _swap(name, holders, replacement, stock)
+        _swap(*_replaced.pop())
     if _below_was_on:
         from spawnsafe._ranks import below
 
@@ -36,19 +40,28 @@ def switch_off() -> None:
             below.uninstall()
 
 
-def _swap(name: str, holders: tuple[str, ...], old: Any, new: Any) -> None:
-    for holder in filter(None, map(sys.modules.get, holders)):
-        if vars(holder).get(name) is old:
-            setattr(holder, name, new)
+def apply(name: str, module: types.ModuleType) -> None:
+    if _setup:  # a lazy import may finish after `uninstall`
+        BY_MODULE[name](module)
 
 
-def _replace(module: types.ModuleType, name: str, leading: str, call: Callable[..., Any], *others: str) -> None:
+def _swap(name: str, old: Any, new: Any) -> None:
+    """In every module that has it under its own name, as after `from torch import save`."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), types.ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+            if namespace.get(name) is old:
+                namespace[name] = new
+
+
+def _replace(module: types.ModuleType, name: str, leading: str, call: Callable[..., Any]) -> None:
     """Route `module.name` to `call(stock, **arguments)`, if its parameters begin with those that we know."""
-    stock = getattr(module, name, None)
-    signature = inspect.signature(stock) if callable(stock) else inspect.Signature()
-    if list(signature.parameters)[: len(leading.split())] != leading.split():
+    stock: Any = getattr(module, name, None)
+    if any(stock is replacement for _, replacement, _ in _replaced):
+        return None
+    signature = _recognised(stock, leading.split())
+    if signature is None:
         return _leave_alone(f"{module.__name__}.{name}")
-    assert stock is not None
 
     @functools.wraps(stock)
     def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -59,48 +72,70 @@ def _replace(module: types.ModuleType, name: str, leading: str, call: Callable[.
         # Someone may have kept a reference from before `uninstall`. A wrong call gets stock's own error.
         return stock(*args, **kwargs) if not _setup or arguments is None else call(stock, **arguments)
 
-    holders = (module.__name__, *others)
-    _replaced.append((replacement, stock, name, holders))
-    return _swap(name, holders, stock, replacement)
+    _replaced.append((name, replacement, stock))
+    return _swap(name, stock, replacement)
+
+
+def _recognised(function: Any, leading: list[str]) -> inspect.Signature | None:
+    with contextlib.suppress(TypeError, ValueError):
+        signature = inspect.signature(function)
+        by_name = all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in signature.parameters.values())
+        if by_name and list(signature.parameters)[: len(leading)] == leading:
+            return signature
+    return None
 
 
 def _leave_alone(what: str) -> None:
-    if what not in _unrecognised:
-        _unrecognised.add(what)
-        reason = "spawnsafe does not recognise the internals of this release, and leaves it as it is."
+    said = os.environ.get(_ALREADY_SAID, "").split()
+    if what in said:
+        return
+    os.environ[_ALREADY_SAID] = " ".join([*said, what])
+    reason = "spawnsafe does not recognise the internals of this release, and leaves it as it is."
+    try:
         warn(Report(warnings=[Finding("unrecognised", what, reason=reason, fix="Upgrade spawnsafe.")]))
+    except SpawnSafeWarning as warning:  # under `-W error`, this would break the import of torch
+        print(f"spawnsafe: {warning}", file=sys.stderr)
 
 
 def _patch_torch_launcher(module: types.ModuleType) -> None:
     """`spawn` finds `start_processes` in this module's globals, so it is covered however it was imported."""
     if not all(hasattr(module, name) for name in _upstream.TORCH_LAUNCHER_NEEDS):
         return _leave_alone(module.__name__)
-    leading = "fn args nprocs join daemon start_method"
-    return _replace(module, "start_processes", leading, _start_processes, "torch.multiprocessing")
+    return _replace(module, "start_processes", "fn args nprocs join daemon start_method", _start_processes)
 
 
 def _start_processes(stock: Any, /, **arguments: Any) -> Any:
     import spawnsafe
-    from spawnsafe._ranks import starter
 
-    return (stock if starter.is_ours(arguments.get("start_method")) else spawnsafe.start_processes)(**arguments)
+    return (spawnsafe.start_processes if _has_standard_method(arguments) else stock)(**arguments)
 
 
-def _patch_xla_launcher(module: types.ModuleType) -> None:
-    _replace(module, "spawn", "fn nprocs start_method args", _xla_spawn)
+def _has_standard_method(arguments: dict[str, Any]) -> bool:
+    """Any other is a mistake, another library's, or the one through which we ourselves call the launcher."""
+    return arguments.get("start_method") in _START_METHODS
+
+
+def _patch_xla_launcher(package: types.ModuleType) -> None:
+    """`xmp.spawn` finds the function below it at each call, so it is covered however it was imported."""
+    launcher = _upstream.xla_launcher()
+    if launcher is None:
+        return _leave_alone(package.__name__)
+    return _replace(launcher, "spawn", "fn nprocs start_method args", _xla_spawn)
 
 
 def _xla_spawn(stock: Any, /, **arguments: Any) -> Any:
     import spawnsafe
-    from spawnsafe._ranks import starter
+    from spawnsafe._preflight import checked
 
-    if starter.is_ours(arguments.get("start_method")) or arguments.get("nprocs") is not None:
-        return stock(**arguments)
-    return spawnsafe.xla.spawn(**arguments)
+    if arguments.get("nprocs") is None and _has_standard_method(arguments):
+        return spawnsafe.xla.spawn(**arguments)
+    if arguments.get("nprocs") == 1:
+        checked.nothing_to_send()
+    return stock(**arguments)
 
 
 def _patch_torch_save(module: types.ModuleType) -> None:
-    _replace(module, "save", "obj f pickle_module", _save, "torch")
+    _replace(module, "save", "obj f pickle_module", _save)
 
 
 def _save(stock: Any, /, obj: object, f: Any, **options: Any) -> None:
@@ -124,5 +159,5 @@ BY_MODULE: dict[str, Callable[[types.ModuleType], None]] = {
     "multiprocessing": _patch_process_starts,
     "torch.multiprocessing.spawn": _patch_torch_launcher,
     "torch.serialization": _patch_torch_save,
-    _upstream.XLA_LAUNCHER: _patch_xla_launcher,
+    "torch_xla": _patch_xla_launcher,
 }

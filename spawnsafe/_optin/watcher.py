@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-Hook = Callable[[types.ModuleType], None]
-
 
 class ImportWatcher:
-    def __init__(self, hooks: Mapping[str, Hook]) -> None:
-        self._hooks = hooks
+    def __init__(self, names: Collection[str], hook: Callable[[str, types.ModuleType], None]) -> None:
+        self._names, self._hook = names, hook
         self._asking: set[str] = set()
 
     def catch_up(self) -> None:
-        for name, hook in self._hooks.items():
+        for name in self._names:
             if sys.modules.get(name) is not None:
-                hook(sys.modules[name])
+                self._hook(name, sys.modules[name])
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._hooks or name in self._asking:  # another watcher may be asking us in turn
+        if name not in self._names or name in self._asking:  # another watcher may be asking us in turn
             return None
         self._asking.add(name)
         try:
@@ -31,14 +30,14 @@ class ImportWatcher:
         finally:
             self._asking.discard(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _ThenHook(spec.loader, self._hooks[name])  # type: ignore[assignment]
+            spec.loader = _ThenHook(spec.loader, functools.partial(self._hook, name))  # type: ignore[assignment]
         return spec
 
 
 class _ThenHook:
     """A loader for one import. The module keeps its real one."""
 
-    def __init__(self, loader: Any, hook: Hook) -> None:
+    def __init__(self, loader: Any, hook: Callable[[types.ModuleType], None]) -> None:
         self._loader, self._hook = loader, hook
 
     def __getattr__(self, name: str) -> Any:

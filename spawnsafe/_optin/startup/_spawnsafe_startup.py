@@ -1,7 +1,6 @@
 """Reads SPAWNSAFE when Python starts. It lies outside the package so that "off" imports nothing more."""
 
 import os
-import sys
 
 ON = ("1", "true", "yes", "on")
 OFF = ("0", "false", "no", "off", "")
@@ -15,6 +14,10 @@ def start() -> None:
 
         spawnsafe.install()
     elif word not in OFF:
-        sys.stderr.write(f"spawnsafe: SPAWNSAFE={value!r} is not one of {', '.join(ON + OFF[:-1])}; staying off\n")
         # Some environments run a .pth file twice, and every child process would repeat the line.
         os.environ["SPAWNSAFE"] = "0"
+        line = f"spawnsafe: SPAWNSAFE={value!a} is not one of {', '.join(ON + OFF[:-1])}; staying off\n"
+        try:  # noqa: SIM105
+            os.write(2, line.encode())
+        except OSError:  # stderr is closed or full, and an error here would stop the interpreter
+            pass
