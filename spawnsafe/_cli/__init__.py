@@ -7,7 +7,7 @@ import os
 import sys
 
 import spawnsafe
-from spawnsafe._cli import check, doctor, hook
+from spawnsafe._cli import hook
 
 
 def main() -> int:
@@ -15,6 +15,8 @@ def main() -> int:
     own, program = _split(sys.argv[1:])
     options = parser.parse_args(own)
     if options.command == "doctor":
+        from spawnsafe._cli import doctor
+
         return doctor.main() if not program else parser.error("doctor takes no arguments")
     if not program or program == ["-m"]:
         parser.error(f"name a program: spawnsafe {options.command} train.py, or spawnsafe {options.command} -m module")
@@ -22,6 +24,8 @@ def main() -> int:
         parser.error(f"the start-up hook does not run in this Python. {hook.FIX}")
     command, environment = [sys.executable, *program], {**os.environ, "SPAWNSAFE": "1"}
     if options.command == "check":
+        from spawnsafe._cli import check
+
         return check.main(command, environment, options.strict, options.json)
     # In this process's place, so that signals and the exit code need no passing on.
     os.execve(sys.executable, command, environment)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import psutil
 from spawnsafe._options import CHECK_VARIABLE
 from spawnsafe._preflight import checked
 from spawnsafe._preflight.report import Report
-from spawnsafe._ranks import family, mark
+from spawnsafe._ranks import family, mark, postmortem
 
 WOULD_RUN, WOULD_NOT_RUN, NO_LAUNCH = 0, 1, 2
 # Once it has reported, the program gets this long to run its `finally` blocks and leave.
@@ -24,13 +25,15 @@ _AS_UNDER_TORCH = ("rebound-global", "proxy-copied", "weak-members-lost")
 
 
 def main(command: list[str], environment: dict[str, str], strict: bool, as_json: bool) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, _leave)
     with tempfile.TemporaryDirectory(prefix="spawnsafe-") as folder:
         path = os.path.join(folder, "report")
         exit_code = _run(command, {**environment, CHECK_VARIABLE: path}, path, sys.stderr if as_json else None)
         report = checked.collect(path)
     if report is None:
-        problem = f"the program failed with exit code {exit_code}" if exit_code else "the program ended"
-        problem += " without reaching a launch"
+        problem = f"the program {postmortem.ending(exit_code) if exit_code else 'ended'} without reaching a launch"
         print(f"spawnsafe check: {problem}", file=sys.stderr)
         if as_json:
             print(json.dumps({"ok": False, "error": problem}))
@@ -42,7 +45,12 @@ def main(command: list[str], environment: dict[str, str], strict: bool, as_json:
     return WOULD_RUN if report.ok else WOULD_NOT_RUN
 
 
-def _run(command: list[str], environment: dict[str, str], report: str, stdout: object) -> int | None:
+def _leave(number: int, frame: object) -> None:
+    """By an exception, so that the program is stopped too."""
+    raise SystemExit(128 + number)
+
+
+def _run(command: list[str], environment: dict[str, str], report: str, stdout: object) -> int:
     token = mark.new()
     program = subprocess.Popen(command, env=environment, stdout=stdout, preexec_fn=lambda: mark.wear(token))  # type: ignore[call-overload]
     handle = psutil.Process(program.pid)
@@ -53,8 +61,7 @@ def _run(command: list[str], environment: dict[str, str], report: str, stdout: o
         with contextlib.suppress(subprocess.TimeoutExpired):
             program.wait(_TIME_TO_LEAVE)
     finally:
-        if program.poll() is None:
-            family.stop([handle], token, _TIME_TO_LEAVE)
+        family.stop([handle], token, _TIME_TO_LEAVE)
     return program.wait()
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
+import re
 import shutil
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import spawnsafe
 from spawnsafe import _options
@@ -47,7 +49,7 @@ def _version(package: str) -> str | None:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _versions() -> Iterator[Line]:
@@ -59,7 +61,8 @@ def _versions() -> Iterator[Line]:
     else:
         yield Line("torch", torch)
     if torch and xla and _release(torch) != _release(xla):
-        yield Line("torch_xla", f"{xla}, which is not built for this torch", f"pip install torch=={xla}", fatal=True)
+        fix = "pip install 'torch=={}.{}.*'".format(*_release(xla))
+        yield Line("torch_xla", f"{xla}, which is not built for this torch", fix, fatal=True)
     else:
         yield Line("torch_xla", xla or "not installed")
     yield Line("libraries", ", ".join(f"{name} {_version(name)}" for name in ("cloudpickle", "psutil", "tblib")))
@@ -67,12 +70,11 @@ def _versions() -> Iterator[Line]:
 
 def _opt_in() -> Iterator[Line]:
     if hook.is_active():
-        yield Line("start-up hook", f"active; SPAWNSAFE is {os.environ.get('SPAWNSAFE') or 'not set'!r}")
+        yield Line("start-up hook", f"active; SPAWNSAFE is {'on' if 'spawnsafe._optin' in sys.modules else 'off'} here")
     else:
         yield Line("start-up hook", "not active, so SPAWNSAFE=1 does nothing", hook.FIX, fatal=True)
-    no_keywords: Any = {}
     try:
-        _options.read(no_keywords)
+        _options.read({})
     except ValueError as error:
         yield Line("settings", str(error), "Correct or unset the variable.", fatal=True)
 
@@ -104,5 +106,8 @@ def _accelerators() -> Iterator[Line]:
 
 
 def _is_tpu(device: Path) -> bool:
-    vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
+    try:
+        vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
+    except OSError:  # a sandbox may list devices that it doesn't let us read
+        return False
     return vendor == _GOOGLE_PCI_VENDOR and model not in _GOOGLE_NETWORK_AND_DISK
