@@ -48,6 +48,7 @@ _STOPS = (
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), types.CodeType})
 # The parts of the standard library whose native objects hold a descriptor. The rest hold only memory.
 _HOLD_DESCRIPTORS = frozenset({"sqlite3", "mmap", "select", "posix", "_dbm", "_gdbm", "_ssl", "_tkinter"})
+_NATIVE_FLAGS = _upstream.IMMUTABLE_TYPE | _upstream.NOT_INSTANTIABLE_TYPE
 _FRAME_ATTRIBUTE = {
     types.GeneratorType: "gi_frame",
     types.CoroutineType: "cr_frame",
@@ -124,7 +125,7 @@ def _hazard(obj: Any) -> str | None:
 def _is_opaque(obj: Any) -> bool:
     base = native_base(type(obj))
     package = str(base.__module__).partition(".")[0]
-    if base is object and type(obj).__flags__ & _upstream.IMMUTABLE_TYPE:  # native, but made only by its library
+    if base is object and type(obj).__flags__ & _NATIVE_FLAGS:  # native, but made only by its library
         base, package = type(obj), str(type(obj).__module__).partition(".")[0]
     if package in _HOLD_DESCRIPTORS or base.__name__ == "PyCapsule":
         return True

@@ -59,7 +59,9 @@ def _kernel_descriptors(targets: dict[int, str]) -> set[int]:
 
     links = psutil.Process().net_connections("inet")
     ports = {link.laddr.port for link in links if link.status == psutil.CONN_LISTEN}
-    outgoing = {link.fd for link in links if link.laddr.port not in ports} | set(filter(_is_local_client, targets))
+    ends = {link.laddr for link in links}  # the kernel also connects to itself
+    outgoing = {link.fd for link in links if link.laddr.port not in ports and link.raddr not in ends}
+    outgoing.update(filter(_is_local_client, targets))
     return {
         number
         for number, target in targets.items()

@@ -54,7 +54,10 @@ def decide(report: Report, job: tuple[Any, ...], nprocs: int, allowed: bool) -> 
 
 def hazards(job: tuple[Any, ...] | None, nprocs: int) -> list[Finding]:
     """What to warn of when the user has asked for fork. Without a job, the arguments are not inherited."""
-    found = process.blockers() if job is None else gate.blockers(dict(zip(ROOTS, job, strict=True)), nprocs)[0]
+    if job is None:
+        found = process.blockers(asked_for=True)
+    else:
+        found, _ = gate.blockers(dict(zip(ROOTS, job, strict=True)), nprocs, asked_for=True)
     # An opaque object is only a lack of evidence, and the user has already decided.
     worth_saying = (finding for finding in found if finding.kind not in ("opaque-object", "platform"))
     return [dataclasses.replace(f, reason=f"A hazard for start_method='fork'. {f.reason}") for f in worth_saying]

@@ -15,10 +15,10 @@ from spawnsafe._preflight.report import Finding
 _DESCRIPTORS_SHOWN = 3
 
 
-def blockers(roots: Mapping[str, Any], nprocs: int) -> tuple[list[Finding], list[Trail]]:
+def blockers(roots: Mapping[str, Any], nprocs: int, asked_for: bool = False) -> tuple[list[Finding], list[Trail]]:
     """Return every reason not to fork, and the tensors to share if there is none."""
     inherited = inheritance(roots)
-    found = process.blockers()
+    found = process.blockers(asked_for)
     if not any(finding.kind == "platform" for finding in found):
         found += process.memory_blockers(nprocs) + _hazards(inherited)
     return found, inherited.tensors

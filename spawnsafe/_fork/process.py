@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import re
 import sys
 import threading
 import time
@@ -26,11 +27,11 @@ _MEMORY_PER_RANK = 32 << 20
 _AFTER_THE_LAUNCH = "Do that inside fn, or after the launch."
 
 
-def blockers() -> list[Finding]:
-    """Ask on the thread that will fork. This pauses its OpenMP pool."""
+def blockers(asked_for: bool = False) -> list[Finding]:
+    """Ask on the thread that will fork. This pauses its OpenMP pool. `asked_for`: the user has chosen fork."""
     if sys.platform != "linux" or not os.path.isdir("/proc/self/task"):
         return [Finding("platform", sys.platform, reason="Fork can be shown to be safe only on Linux.")]
-    found = [*_runtimes(), *_children(), *_python_threads()]
+    found = [*_runtimes(), *_children(asked_for), *_python_threads()]
     for library in pools.pause_openmp():
         reason = "This OpenMP runtime can't be paused, and its pool would hang a child."
         found.append(Finding("openmp", library, reason=reason, fix="Import what loads it inside fn."))
@@ -92,8 +93,10 @@ def _runtimes() -> Iterator[Finding]:
         )
 
 
-def _children() -> Iterator[Finding]:
+def _children(asked_for: bool) -> Iterator[Finding]:
     for child in multiprocessing.active_children():
+        if asked_for and re.fullmatch(r"\w*Manager-[\d:]+", child.name):
+            continue  # its proxies reconnect in a child, and Lightning always has one when it forks
         yield Finding(
             "child-process",
             f"process {child.name!r} (pid {child.pid})",

@@ -194,14 +194,3 @@ def run_rank(index: int) -> None:
     if rank.is_this_process():
         with contextlib.suppress(OSError):  # needed only if the exit code gets lost
             open(rank.board.place("done", index), "wb").close()
-
-
-def run_device(ordinal: int) -> None:
-    """The function that `xmp.spawn` is given. It runs once for each device, on a thread of its own."""
-    try:
-        current.run(ordinal)
-    except BaseException as error:
-        if failure.is_clean_exit(error):
-            raise  # stock waits for the others, and then raises it in the parent
-        current.report(error, Stage.RUN, ordinal)
-        raise SystemExit(1) from None

@@ -51,9 +51,12 @@ def write_exception(path: str, error: BaseException) -> None:
 
 def read_exception(path: str) -> BaseException | None:
     try:
-        earlier = None
-        for error, traceback, caused in reversed(read(path)):
-            error.__traceback__ = traceback and traceback.as_traceback()
+        earlier, links = None, read(path)[::-1]
+        records = [record for _, record, _ in links]
+        # tblib's frames point back at their callers. A generator ends that chain, which would hold the launch.
+        tracebacks = list(record and record.as_traceback() for record in records)  # noqa: C400
+        for (error, _, caused), traceback in zip(links, tracebacks, strict=True):
+            error.__traceback__ = traceback
             setattr(error, "__cause__" if caused else "__context__", earlier)
             earlier = error
     except Exception:

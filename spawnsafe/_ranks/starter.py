@@ -20,13 +20,7 @@ from spawnsafe._ranks import below
 from spawnsafe._ranks.entry import Rank
 from spawnsafe._ranks.preparation import main_script_import
 
-_PREFIX = "spawnsafe-"
-
 Popen = Callable[[Any], Any]
-
-
-def is_ours(start_method: object) -> bool:
-    return isinstance(start_method, str) and start_method.startswith(_PREFIX)
 
 
 @contextlib.contextmanager
@@ -41,7 +35,7 @@ def start_method(base: str, start: Popen) -> Iterator[str]:
 
     context = type(stock)()
     context.Process = make_process
-    name = f"{_PREFIX}{id(context)}"
+    name = f"spawnsafe-{id(context)}"
     _upstream.start_methods()[name] = context
     try:
         yield name

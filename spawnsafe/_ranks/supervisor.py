@@ -131,8 +131,10 @@ class Supervisor(abc.ABC):
                 if self._failures and not self._released:
                     self._fail(grace_period)
                 if self._error is not None:
-                    error, self._error = self._error, None
-                    raise error
+                    try:
+                        raise self._error
+                    finally:  # a reference from this frame would keep the launch alive until a collection
+                        self._error = None
                 if self._released or until():
                     return True
                 if time.monotonic() >= limit:

@@ -1,0 +1,152 @@
+"""CUDA: which parents can fork, and device tensors as arguments. Skipped without a GPU.
+
+This process never touches CUDA, not even to ask whether it is there: that would stop other tests from forking.
+"""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gpu():
+    ask = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
+    if torch.version.cuda is None or subprocess.run(ask, timeout=150).returncode:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+CPU_BACKWARD = "torch.ones(1, requires_grad=True).sum().backward()"
+CPU_STEP = "p = torch.ones(1, requires_grad=True); p.grad = torch.ones(1); torch.optim.Adam([p]).step()"
+# What the parent did, and whether a forked child could still use the GPU with torch 2.11.
+STATES = {
+    "import torch": True,
+    "import torchvision": True,
+    "import lightning": True,
+    "from transformers import Trainer": True,
+    "torch.cuda.device_count()": True,
+    "os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'; torch.cuda.is_available()": True,
+    "torch.cuda.is_available()": False,
+    CPU_BACKWARD: False,
+    CPU_STEP: False,
+    "ctypes.CDLL('libcuda.so.1').cuInit(0)": False,
+    "torch.ones(1).pin_memory()": False,
+    "torch.ones(1, device='cuda')": False,
+}
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_parent_state_forks_or_refuses(programs, state):
+    outcome = programs.script(
+        f"""
+        import ctypes, os, sys, torch, spawnsafe
+
+        def work(rank, batches):
+            weight = torch.ones(2, device="cuda", requires_grad=True)
+            (weight * next(batches)).sum().backward()
+            return weight.grad.tolist()
+
+        try:
+            {state}
+        except ModuleNotFoundError as error:
+            print("missing", error.name)
+            sys.exit()
+        try:
+            assert spawnsafe.run(work, ((n for n in [3]),), nprocs=2, timeout=100) == [[3, 3]] * 2
+            print("forked")
+        except spawnsafe.PreflightError as error:
+            print("refused:", [blocker.path for blocker in error.report.fork_blockers])
+        """,
+        env={"PYTORCH_NVML_BASED_CUDA_CHECK": "0"},
+    )
+    last = outcome.out.splitlines()[-1]
+    if last.startswith("missing"):
+        pytest.skip(last)
+    assert last == "forked" if STATES[state] else "the CUDA driver" in last, last
+
+
+def test_forked_ranks_have_their_own_random_streams_on_the_device(programs):
+    programs.script("""
+        import torch, spawnsafe
+
+        torch.manual_seed(0)  # the device's seed waits until CUDA starts, which is in the ranks
+        draws = spawnsafe.run(lambda rank, _: torch.rand(4, device="cuda").tolist(), ((n for n in ()),), nprocs=2)
+        assert draws[0] != draws[1]
+    """)
+
+
+def test_a_launch_leaves_the_driver_alone(programs):
+    programs.script("""
+        import torch, spawnsafe
+        from spawnsafe._fork.process import cuda_driver_started
+
+        if __name__ == "__main__":
+            assert spawnsafe.run(lambda rank, x: x.cuda().sum().item(), (torch.ones(3),)) == [3]
+            assert not cuda_driver_started()
+    """)
+
+
+def test_device_tensors_are_shared(programs):
+    programs.script("""
+        import torch, spawnsafe
+
+        def work(rank, whole, view, model):
+            assert whole.is_cuda and view.data_ptr() == whole[2:].data_ptr()
+            view[rank] = model.bias.data[rank] = rank + 1
+            torch.cuda.synchronize()
+
+        if __name__ == "__main__":
+            whole, model = torch.zeros(4, device="cuda"), torch.nn.Linear(2, 2).cuda()
+            torch.cuda.synchronize()
+            spawnsafe.spawn(work, (whole, whole[2:], model), nprocs=2, fork="never")
+            assert whole.tolist() == [0, 0, 1, 2] and model.bias.tolist() == [1, 2]
+    """)
+
+
+def test_a_device_tensor_stays_valid_after_the_parent_and_rank_0_drop_it(programs):
+    """With one reference count for both ranks, the parent would reuse the memory under rank 1."""
+    programs.script("""
+        import gc, torch, spawnsafe
+
+        def work(rank, box, dropped, reused):
+            if rank == 0:
+                box.clear()
+                gc.collect()
+                torch.cuda.synchronize()
+            dropped.wait(100)
+            reused.wait(100)
+            assert rank == 0 or box[0].eq(7).all()
+
+        if __name__ == "__main__":
+            dropped, reused = (torch.multiprocessing.get_context("spawn").Barrier(3) for _ in range(2))
+            box = [torch.full((1 << 20,), 7.0, device="cuda")]
+            torch.cuda.synchronize()
+            context = spawnsafe.spawn(work, (box, dropped, reused), nprocs=2, join=False)
+            dropped.wait(100)
+            box.clear()
+            gc.collect()
+            torch.cuda.ipc_collect()
+            others = [torch.full((1 << 20,), -1.0, device="cuda") for _ in range(16)]
+            torch.cuda.synchronize()
+            reused.wait(100)
+            while not context.join():
+                pass
+    """)
+
+
+def test_a_warm_launch_from_a_parent_that_has_used_cuda(programs):
+    programs.script("""
+        import os, warnings, torch, spawnsafe
+
+        def work(rank, tensor):
+            return os.getppid(), (tensor * 2).sum().item()
+
+        if __name__ == "__main__":
+            warnings.simplefilter("error", spawnsafe.SpawnSafeWarning)  # such as that it had to start cold
+            tensor = torch.ones(4, device="cuda")
+            torch.cuda.synchronize()
+            for _ in range(2):
+                for starter, total in spawnsafe.run(work, (tensor,), nprocs=2, warm=True):
+                    assert starter != os.getpid() and total == 8
+    """)

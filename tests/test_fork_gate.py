@@ -1,0 +1,276 @@
+"""Fork happens only with evidence, and a refusal names each reason."""
+
+import contextlib
+import ctypes
+import importlib.util
+import io
+import json
+import multiprocessing
+import os
+import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import threading
+import types
+import weakref
+
+import fork_states
+import numpy
+import pytest
+import torch
+from harness import REPOSITORY
+
+import spawnsafe
+from spawnsafe._fork import process, quota
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="fork is a fallback only on Linux")
+# Two threads, so that there is an OpenMP pool even on one core.
+WITH_A_POOL = {"OMP_NUM_THREADS": "2"}
+HAS_DRIVER = os.path.exists("/dev/nvidiactl")
+
+# The outcomes that are right for each state, and a name that a refusal must give.
+EXPECTED = {
+    "numpy_matmul": (["fork"], ""),
+    "small_work": (["fork"], ""),
+    "lightning_imported": (["fork"], ""),
+    "big_operation": (["fork"], ""),
+    "big_backward": (["fork"], ""),
+    "big_tensor_to_share": (["fork"], ""),
+    "one_thread_then_two": (["fork", "native-thread"], ""),  # whether torch makes a pool depends on its version
+    "four_threads": (["fork", "native-thread"], ""),
+    "launch_from_another_thread": (["running-thread"], "'MainThread'"),
+    "after_compile": (["fork", "running-thread"], ""),  # with one core, the compiler has no pool
+    "after_jit_fork": (["native-thread"], "native thread '"),
+    "idle_executor": (["running-thread"], "'idle_0'"),
+    "gloo_initialised": (["process-group"], "destroy_process_group"),
+    "gloo_destroyed": (["fork"], ""),
+    "thread_holds_a_lock": (["running-thread", "inherited-lock running-thread"], "'holder'"),
+    "thread_is_printing": (["running-thread"], "'printer'"),
+    "progress_bar": (["fork"], ""),
+    "queue_in_use": (["fork"], ""),
+    "queue_being_fed": (["fork"], ""),
+    "persistent_workers": (["child-process"], "process 'ForkProcess-1'"),
+    "running_event_loop": (["fork"], ""),
+    "another_openmp": (["openmp"], "libomp.so"),
+}
+NEEDS = {"lightning_imported": "lightning", "progress_bar": "tqdm"}
+
+
+@pytest.mark.parametrize("state", fork_states.STATES)
+def test_parent_state_runs_correctly_or_refuses(programs, state):
+    if state in NEEDS and importlib.util.find_spec(NEEDS[state]) is None:
+        pytest.skip(f"needs {NEEDS[state]}")
+    if state == "after_compile" and not shutil.which("g++"):
+        pytest.skip("needs a compiler")
+    if state in ("small_work", "big_backward", "after_compile") and HAS_DRIVER:
+        pytest.skip("this starts the CUDA driver, which test_cuda.py covers")
+    outcome = programs.python(REPOSITORY / "scripts/fork_states.py", state, env=WITH_A_POOL).succeeded()
+    allowed, named = EXPECTED[state]
+    (way,) = json.loads(outcome.out)
+    assert way in allowed, outcome.err
+    assert named in outcome.err
+    assert outcome.err.count("has computed") == (2 if way == "fork" else 0)
+
+
+def test_a_jupyter_kernel_can_fork(programs):
+    pytest.importorskip("ipykernel")
+    outcome = programs.script(
+        """
+        import sys
+        from jupyter_client.manager import start_new_kernel
+
+        CELLS = [
+            "import sys; sys.path.append(%r); import fork_states, socket, spawnsafe, sqlite3" % sys.argv[1],
+            "print(fork_states.outcomes('big_operation', int(%r)))" % sys.argv[2],
+            # This native object could hide a descriptor, but all that are open are the kernel's own.
+            "db = sqlite3.connect(':memory:'); print('opaque:', fork_states.launch(bool, db))",
+            "spawnsafe.spawn(lambda rank, db: print('for the log'), (db,), log_dir='logs')",
+            "server = socket.create_server('server', family=socket.AF_UNIX)",
+            "client = socket.socket(socket.AF_UNIX); client.connect('server')",
+            "print('connected:', fork_states.launch(bool, db))",
+        ]
+        manager, client = start_new_kernel()
+        try:
+            for cell in CELLS:
+                assert client.execute_interactive(cell, timeout=120)["content"]["status"] == "ok", cell
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)
+        """,
+        REPOSITORY / "scripts",
+        repeat := int(os.environ.get("KERNEL_FORKS", "1")),
+        env=WITH_A_POOL,
+    )
+    assert f"{{'fork': {repeat}}}" in outcome.out, outcome.err
+    assert "rank 0 has computed" in outcome.err and "rank 1 has computed" in outcome.err  # it reached the cell
+    assert "opaque: fork" in outcome.out and "connected: opaque-object" in outcome.out
+    assert (programs.folder / "logs/rank0.log").read_text() == "for the log\n"
+
+
+# The tests below ask about arguments. Whatever else this process has done adds blockers of other kinds.
+
+
+def holding(value):
+    yield value
+
+
+def argument_blockers(*arguments):
+    report = spawnsafe.check(lambda rank, *_: None, (holding(0), *arguments), load=False)
+    found = [blocker for blocker in report.fork_blockers if blocker.kind.startswith(("inherited-", "opaque-"))]
+    assert report.way == "refused" or not found
+    return found
+
+
+def held_lock(stack, folder):
+    stack.enter_context(lock := threading.Lock())
+    return lock
+
+
+def held_rlock(stack, folder):
+    stack.enter_context(lock := threading.RLock())
+    return lock
+
+
+def live_process(stack, folder):
+    return stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+
+
+HAZARDS = {
+    "written file": (lambda stack, folder: stack.enter_context(open(folder / "f", "w")), "inherited-file"),
+    "read file": (lambda stack, folder: stack.enter_context(open(__file__)), "inherited-file"),
+    "socket": (lambda stack, folder: stack.enter_context(socket.socket()), "inherited-connection"),
+    "lock": (held_lock, "inherited-lock"),
+    "rlock": (held_rlock, "inherited-lock"),
+    "thread": (lambda stack, folder: threading.Thread(), "inherited-task"),
+    "process": (live_process, "inherited-task"),
+    "directory": (lambda stack, folder: stack.enter_context(os.scandir(folder)), "opaque-object"),
+}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_hazard_in_a_paused_frame(name, tmp_path):
+    make, kind = HAZARDS[name]
+    with contextlib.ExitStack() as stack:
+        (blocker,) = argument_blockers(holding(make(stack, tmp_path)))
+    assert blocker.kind == kind
+    assert blocker.path.startswith("args[1]") and "<local value>" in blocker.path
+    assert blocker.fix
+
+
+class DropsItsHandle:
+    def __init__(self, handle):
+        self.handle = handle
+
+    def __getstate__(self):
+        return {}
+
+
+class Slotted:
+    __slots__ = ("handle",)
+
+    def __init__(self, handle):
+        self.handle = handle
+
+
+HIDING_PLACES = {
+    "getstate": DropsItsHandle,
+    "slot": Slotted,
+    "closure": lambda handle: lambda: handle,
+    "default": lambda handle: lambda given=handle: None,
+    "bound method": lambda handle: handle.write,
+    "key": lambda handle: {handle: 1},
+    "object array": lambda handle: numpy.array([None, DropsItsHandle(handle)]),
+    "weak reference": weakref.ref,
+    "class attribute": lambda handle: type("Local", (), {"handle": handle})(),
+    "named global": lambda handle: types.FunctionType((lambda: HANDLE).__code__, {"HANDLE": handle}),  # noqa: F821
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_file_is_found_wherever_it_is(place, tmp_path):
+    with open(tmp_path / "f", "w") as file:
+        assert [blocker.kind for blocker in argument_blockers(HIDING_PLACES[place](file))] == ["inherited-file"]
+
+
+def test_an_opaque_object_is_refused_with_the_descriptor_it_may_hold(programs):
+    outcome = programs.script("""
+        import sqlite3, spawnsafe
+
+        def way(database):
+            return spawnsafe.check(lambda rank, database: None, (database,), load=False)
+
+        assert way(sqlite3.connect(":memory:")).way == "fork"
+        print(way(sqlite3.connect("rows.db")))
+    """)
+    assert "args[0] (sqlite3.Connection)" in outcome.out
+    assert "descriptor " in outcome.out and "rows.db" in outcome.out
+
+
+def test_harmless_arguments(tmp_path):
+    class Picture:  # as PIL's images, it has the array interface and no dtype
+        __array_interface__ = {}
+
+    with open(tmp_path / "f", "w") as closed:
+        pass
+    context = multiprocessing.get_context("spawn")
+    harmless = [closed, io.StringIO(), sys.stdout, threading.Lock(), threading.Event(), torch.nn.Linear(2, 2)]
+    harmless += [context.Queue(), context.Lock(), context.Value("i"), context.Pipe(), sqlite3, Picture()]
+    assert argument_blockers(holding([*harmless, ctypes.pointer(ctypes.c_int())])) == []
+
+
+def test_asking_does_not_spill_a_file_that_is_in_memory():
+    with tempfile.SpooledTemporaryFile(1000) as spooled:
+        assert argument_blockers(holding(spooled)) == []
+        assert spooled.name is None
+        spooled.rollover()
+        assert [blocker.kind for blocker in argument_blockers(holding(spooled))] == ["inherited-file"]
+
+
+def test_a_refusal_gives_the_culprits_and_every_reason(tmp_path):
+    entered = tmp_path / "entered"
+    with (
+        fork_states.running(lambda: threading.Event().wait(0.01), "uploader"),
+        socket.socket() as link,
+        pytest.raises(spawnsafe.PreflightError) as caught,
+    ):
+        spawnsafe.spawn(lambda rank, _: entered.touch(), ({"batches": holding(link)},))
+    for part in ("args[0]['batches'] (generator)", "thread 'uploader'", "<local value> (socket.socket)", "Fix:"):
+        assert part in str(caught.value)
+    assert not entered.exists()
+
+
+def test_fork_never(monkeypatch):
+    with pytest.raises(spawnsafe.PreflightError, match='fork="never"') as caught:
+        spawnsafe.spawn(lambda rank, _: None, (holding(0),), fork="never")
+    assert [blocker.kind for blocker in caught.value.report.fork_blockers] == ["fork-off"]
+    monkeypatch.setenv("SPAWNSAFE_FORK", "never")
+    report = spawnsafe.check(lambda rank, _: None, (holding(0),))
+    assert (report.way, report.fork_blockers[0].kind) == ("refused", "fork-off")
+
+
+def test_too_little_memory_for_the_ranks():
+    assert process.memory_blockers(1) == []
+    (blocker,) = process.memory_blockers(10_000_000)
+    assert blocker.kind == "memory" and "is free" in blocker.reason
+
+
+@pytest.mark.parametrize(
+    ("membership", "job", "limit", "usage"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon 300\nshmem 100\nfile 5000"),
+        ("5:cpu:/\n4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "total_rss 300\ntotal_shmem 100"),
+        ("0::/", "", "memory.max", "anon 400\nshmem 0"),
+    ],
+    ids=["scheduler", "cgroup v1", "container"],
+)
+def test_the_memory_limit_of_a_control_group_counts(tmp_path, membership, job, limit, usage):
+    (tmp_path / "membership").write_text(membership)
+    assert quota.free_memory(tmp_path / "membership", tmp_path) == sys.maxsize
+    for group, value in ((tmp_path / job / "step", "max"), (tmp_path / job, "1000")):
+        group.mkdir(parents=True, exist_ok=True)
+        (group / limit).write_text(value)
+        (group / "memory.stat").write_text(usage)
+    assert quota.free_memory(tmp_path / "membership", tmp_path) == 600
