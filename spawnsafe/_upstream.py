@@ -20,6 +20,7 @@ from typing import Any
 PythonUnpickler: Any = pickle._Unpickler
 # Bits of `type.__flags__`. A class statement makes a heap type that is not immutable.
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
+NOT_INSTANTIABLE_TYPE = 1 << 7
 
 
 def thread_target(thread: Any) -> Any:
