@@ -24,11 +24,13 @@ import torch
 from harness import REPOSITORY
 
 import spawnsafe
-from spawnsafe._fork import process, quota
+from spawnsafe._fork import pools, process, quota
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="fork is a fallback only on Linux")
 # Two threads, so that there is an OpenMP pool even on one core.
 WITH_A_POOL = {"OMP_NUM_THREADS": "2"}
+CAN_PAUSE = not pools.pause_openmp()
+needs_pause = pytest.mark.skipif(not CAN_PAUSE, reason="this torch's OpenMP runtime can't be paused")
 HAS_DRIVER = os.path.exists("/dev/nvidiactl")
 
 # The outcomes that are right for each state, and a name that a refusal must give.
@@ -59,6 +61,29 @@ EXPECTED = {
 NEEDS = {"lightning_imported": "lightning", "progress_bar": "tqdm"}
 
 
+@pytest.mark.skipif(CAN_PAUSE, reason="for the OpenMP runtime that older torch wheels bring")
+def test_an_old_openmp_runtime_is_refused_but_draws_no_idle_warning(programs):
+    programs.script(
+        """
+        import warnings, torch, spawnsafe
+
+        report = spawnsafe.check(print, ((n for n in ()),))
+        assert [blocker.kind for blocker in report.fork_blockers] == ["openmp"]
+        warnings.simplefilter("error", spawnsafe.SpawnSafeWarning)
+        spawnsafe.start_processes(print, start_method="fork")
+        torch.ones(4_000_000).mul_(2)
+        try:
+            spawnsafe.start_processes(print, start_method="fork")
+        except spawnsafe.SpawnSafeWarning as warning:
+            assert "OpenMP" in str(warning)
+        else:
+            raise AssertionError("no warning of the pool")
+        """,
+        env=WITH_A_POOL,
+    )
+
+
+@needs_pause
 @pytest.mark.parametrize("state", fork_states.STATES)
 def test_parent_state_runs_correctly_or_refuses(programs, state):
     if state in NEEDS and importlib.util.find_spec(NEEDS[state]) is None:
@@ -75,6 +100,7 @@ def test_parent_state_runs_correctly_or_refuses(programs, state):
     assert outcome.err.count("has computed") == (2 if way == "fork" else 0)
 
 
+@needs_pause
 def test_a_jupyter_kernel_can_fork(programs):
     pytest.importorskip("ipykernel")
     outcome = programs.script(
@@ -195,6 +221,7 @@ def test_a_file_is_found_wherever_it_is(place, tmp_path):
         assert [blocker.kind for blocker in argument_blockers(HIDING_PLACES[place](file))] == ["inherited-file"]
 
 
+@needs_pause
 def test_an_opaque_object_is_refused_with_the_descriptor_it_may_hold(programs):
     outcome = programs.script("""
         import sqlite3, spawnsafe

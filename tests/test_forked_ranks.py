@@ -6,8 +6,14 @@ Each program is a fresh parent, since the gate would rightly refuse a process th
 import sys
 
 import pytest
+import torch  # noqa: F401  # loads its OpenMP runtime
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="fork is a fallback only on Linux")
+from spawnsafe._fork import pools
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="fork is a fallback only on Linux"),
+    pytest.mark.skipif(bool(pools.pause_openmp()), reason="this torch's OpenMP runtime can't be paused"),
+]
 
 PRELUDE = """
         import atexit, ctypes, gzip, logging, os, random, signal, sys, tempfile, threading, time, warnings

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import errno
+import gc
 import multiprocessing
 import os
 import resource
@@ -314,6 +315,20 @@ def test_a_failure_while_starting_rank_3_stops_the_first_three(monkeypatch, tmp_
     failure_of(lambda rank: (tmp_path / "entered").touch(), nprocs=4, expected=BlockingIOError)
     assert len(started) == 3 and not any(map(family.is_alive, started))
     assert not (tmp_path / "entered").exists()
+
+
+def test_a_failed_launch_holds_no_descriptor_until_a_collection():
+    def fail():
+        with contextlib.suppress(ProcessRaisedException):
+            spawnsafe.run(lambda rank: 1 / 0)
+        multiprocessing.active_children()  # lets go of those that have ended
+        return psutil.Process().num_fds()
+
+    gc.disable()
+    try:
+        assert fail() >= fail()
+    finally:
+        gc.enable()
 
 
 def test_launches_from_several_threads():

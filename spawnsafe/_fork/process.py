@@ -32,9 +32,13 @@ def blockers(asked_for: bool = False) -> list[Finding]:
     if sys.platform != "linux" or not os.path.isdir("/proc/self/task"):
         return [Finding("platform", sys.platform, reason="Fork can be shown to be safe only on Linux.")]
     found = [*_runtimes(), *_children(asked_for), *_python_threads()]
-    for library in pools.pause_openmp():
+    stubborn = pools.pause_openmp()
+    if stubborn and asked_for and not _native_threads():
+        stubborn = []  # there is no pool, and no tensors will be shared, which could start one
+    for library in stubborn:
         reason = "This OpenMP runtime can't be paused, and its pool would hang a child."
-        found.append(Finding("openmp", library, reason=reason, fix="Import what loads it inside fn."))
+        fix = "Import what loads it inside fn. If that is torch, a newer one brings a runtime that can."
+        found.append(Finding("openmp", library, reason=reason, fix=fix))
     # A runtime has threads of its own, and naming them as well would only bury the cause.
     return found or _native_threads()
 
@@ -108,6 +112,7 @@ def _children(asked_for: bool) -> Iterator[Finding]:
 def _python_threads() -> Iterator[Finding]:
     for thread in threading.enumerate():
         known = _upstream.is_multiprocessing_thread(thread) or pools.is_progress_monitor(thread)
+        known |= thread.name == "QueueFeederThread"  # one that is just ending has forgotten its target
         if thread is not threading.current_thread() and not known and not _is_kernel_thread(thread):
             yield Finding(
                 "running-thread",
