@@ -179,12 +179,14 @@ def known_class(token: str, module_name: str, qualname: str) -> type:
     return found
 
 
-def class_without_hook(make: Callable[..., type], meta: type, name: str, bases: Any, *args: Any) -> type:
+def class_without_hook(owner: type, make: Callable[..., type], *args: Any) -> type:
     """Make a class whose base demands keywords in `__init_subclass__`. A class does not record them."""
-    quiet = type("Quiet", (), {"__slots__": (), "__init_subclass__": ignore})
-    made = make(meta, name, (quiet, *bases), *args)
-    made.__bases__ = made.__bases__[1:]
-    return made
+    hook = vars(owner)["__init_subclass__"]
+    type.__setattr__(owner, "__init_subclass__", classmethod(ignore))
+    try:
+        return make(*args)
+    finally:
+        type.__setattr__(owner, "__init_subclass__", hook)
 
 
 def fill_attribute(owner: object, name: str, value: Any) -> None:

@@ -93,22 +93,29 @@ def run_exit_handlers() -> None:
 
 @contextlib.contextmanager
 def recording_variables() -> Iterator[set[str]]:
-    """Collect the names of the environment variables that Python code asks for."""
+    """Collect the environment variables that Python code asks for by name. A scan of them all doesn't count."""
     import os
 
     names: set[str] = set()
+    scanned = None
     environ: Any = os._Environ
-    lookup = environ.__getitem__
+    lookup, scan = environ.__getitem__, environ.__iter__
 
-    def recording(self: Any, name: Any) -> Any:
-        names.add(os.fsdecode(name))
+    def recording_lookup(self: Any, name: Any) -> Any:
+        if scanned is None or not any(name is key for key in scanned):
+            names.add(os.fsdecode(name))
         return lookup(self, name)
 
-    environ.__getitem__ = recording
+    def recording_scan(self: Any) -> Iterator[Any]:
+        nonlocal scanned
+        scanned = list(scan(self))
+        return iter(scanned)
+
+    environ.__getitem__, environ.__iter__ = recording_lookup, recording_scan
     try:
         yield names
     finally:
-        environ.__getitem__ = lookup
+        environ.__getitem__, environ.__iter__ = lookup, scan
 
 
 def disown_finalizers() -> None:
@@ -319,6 +326,12 @@ def as_tensor_type(cls: type, data: Any, requires_grad: bool) -> Any:
     import torch
 
     return torch.Tensor._make_subclass(cls, data, requires_grad)
+
+
+def typed_storage(storage: Any) -> Any:
+    import torch
+
+    return torch.TypedStorage(wrap_storage=storage, dtype=torch.uint8, _internal=True)
 
 
 def storage_identity(storage: Any) -> int:

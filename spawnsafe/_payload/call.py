@@ -20,6 +20,12 @@ class Call:
     def __init__(self, function: Callable[..., Any], *args: Any, label: str | None = None) -> None:
         self.function, self.args, self.label = function, args, label
 
+    @property
+    def name(self) -> str:
+        """What to call a step where no path leads up to it."""
+        label = self.label or ""
+        return f"<{type(self.args[0]).__name__}>{label}" if label.startswith(".") else label
+
     def __reduce__(self) -> Reduction:
         return self.function, self.args
 

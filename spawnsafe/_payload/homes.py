@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib.machinery
 import os
 import sys
 import types
@@ -104,8 +104,9 @@ def namespace_of(module: object) -> dict[str, Any]:
 
 
 def module_code(name: str) -> types.CodeType | None:
+    """What a fresh process would run, which lacks whatever an import hook has added here."""
     try:
-        return sys.modules[name].__spec__.loader.get_code(name)  # type: ignore[union-attr]
+        return importlib.machinery.SourceFileLoader(name, namespace_of(sys.modules[name])["__file__"]).get_code(name)
     except Exception:
         return None
 

@@ -108,7 +108,7 @@ class Packer:
                 for step, trail in converter.extras if self.with_extras else ():  # the list grows meanwhile
                     start = payload.stream.tell()
                     if pickler.write(step, trail, optional=True):
-                        payload.segments.append((range(start, payload.stream.tell()), step.label or ""))
+                        payload.segments.append((range(start, payload.stream.tell()), step.name))
         except BaseException:
             payload.close()
             raise

@@ -13,8 +13,12 @@ from collections.abc import Iterable, Iterator
 from spawnsafe._payload.homes import namespace_of
 from spawnsafe._rebuild import MAIN_NAMES
 
-# What every rank imports, in the order in which it does.
-_ALWAYS = ("spawnsafe._ranks.entry", "spawnsafe._ranks.shipment", "spawnsafe._ranks.board", "torch")
+# What a rank imports whatever it runs: to arrive, to send on a queue, and to return a result.
+_ALWAYS = (
+    *(f"spawnsafe._ranks.{name}" for name in ("entry", "shipment", "board", "replies")),
+    "spawnsafe._payload.messages",
+    "torch",
+)
 
 
 @functools.cache

@@ -108,8 +108,10 @@ class Opened:
             return load.load(self._mapped, self._segments)
 
     def find_failures(self) -> list[tuple[int, Exception]]:
+        from spawnsafe._payload import salvage
+
         with load.attaching(self._attachments):
-            return load.find_failures(self._mapped, self._segments[0][0])
+            return salvage.find_failures(self._mapped, self._segments[0][0])
 
 
 def _for_one_process(attachment: Any) -> Any:

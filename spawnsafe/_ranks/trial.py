@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from spawnsafe._options import Options
+from spawnsafe._payload.converter import Destination
 from spawnsafe._payload.homes import Homes
 from spawnsafe._payload.pack import Packer, Payload
+from spawnsafe._payload.script import reimportable
 from spawnsafe._preflight import errors, findings
 from spawnsafe._preflight.report import Finding, Report
 from spawnsafe._preflight.survey import survey
@@ -32,9 +34,10 @@ def rehearse(packer: Packer, nprocs: int, options: Options, load: bool) -> Repor
 
 def trace(packer: Packer, options: Options, error: Exception) -> Report:
     """The report for a launch in which a rank failed to load."""
-    forked = packer.homes.trusts_main  # then a fresh process would fail for reasons of its own
-    report = rehearse(packer, 1, options, load=not forked)
-    if report.ok or report.culprits[0].kind == "start-failed":  # the failure did not come again
+    if packer.destination is Destination.FORKED_CHILD:  # the trial process is a spawned one
+        packer = Packer(packer.root, Destination.CHILD, Homes(reimportable()))
+    report = rehearse(packer, 1, options, load=True)
+    if report.ok or report.culprits[0].kind != "load-failed":  # the failure did not come again
         detail = errors.detail(error.__cause__ or error)
         report.way, report.culprits = "refused", [findings.unplaced("load-failed", "fn or args", detail)]
     return report

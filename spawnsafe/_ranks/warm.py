@@ -32,6 +32,7 @@ _READ_NATIVELY = (
     *("CUDA_", "HIP_", "ROCR_", "ATEN_", "C10_", "TORCH_", "PYTORCH_", "GLOG_", "XLA_", "TPU_", "PJRT_"),
     *("LD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_", "TZ"),
 )
+_PER_LAUNCH = {"PYTEST_CURRENT_TEST"}  # has the prefix of a library that test modules import, and never matters
 _LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
 _LOST_WITH_HELPER = 255
 
@@ -71,7 +72,7 @@ class Helper:
             self.link.send(modules)
             self.greeting: Greeting = self.link.recv()
         except (EOFError, OSError):
-            self.greeting = Greeting(f"the helper died while importing {', '.join(modules[3:])}", set(), set())
+            self.greeting = Greeting("the helper died while it imported the libraries", set(), set())
         except BaseException:
             with self.process, self.link:
                 self.process.kill()
@@ -79,7 +80,9 @@ class Helper:
 
     def suits(self, modules: list[str]) -> bool:
         changed = {name for name, _ in self.environment.items() ^ os.environ.items()}
-        if any(name in self.greeting.variables or name.startswith(_READ_NATIVELY) for name in changed):
+        # A library that scans the environment is looking for its own prefix.
+        prefixes = (*_READ_NATIVELY, *(f"{name.partition('.')[0].upper()}_" for name in self.modules))
+        if any(name in self.greeting.variables or name.startswith(prefixes) for name in changed - _PER_LAUNCH):
             return False
         if self.greeting.spoiled:  # remember that, and don't pay for the imports at every launch
             return modules == self.modules

@@ -45,9 +45,9 @@ def _class(cls: type, converter: Converter) -> Reduction:
     if issubclass(cls, enum.Enum):
         steps += _enum_members(cls, arguments[3], attributes)
     else:
-        _complete_body(cls, arguments[3], attributes)
-        if _needs_class_keywords(cls):
-            make, arguments = _rebuild.class_without_hook, [make, *arguments]
+        _complete_statement(cls, arguments, attributes)
+        if (owner := _base_that_needs_keywords(cls)) is not None:
+            make, arguments = _rebuild.class_without_hook, [owner, make, *arguments]
     # Special methods first: filling the others may meet an instance, which needs them in order to load.
     for name in sorted(attributes, key=lambda name: not name.startswith("__")):
         steps.append(Call(_rebuild.fill_attribute, cls, name, attributes[name], label=f".{name}"))
@@ -67,11 +67,14 @@ def _native_class(cls: type, converter: Converter) -> Reduction:
     return NotImplemented
 
 
-def _complete_body(cls: type, body: dict[str, Any], attributes: dict[str, Any]) -> None:
+def _complete_statement(cls: type, arguments: list[Any], attributes: dict[str, Any]) -> None:
     """Add what only has an effect if it is there when the class is made."""
+    body = arguments[3]
     body["__qualname__"] = cls.__qualname__
     if type(cls) not in (type, abc.ABCMeta):
         return  # another metaclass would work through a finished class's attributes a second time
+    if "__orig_bases__" in attributes:  # as written they may be factories, such as NamedTuple, that have already run
+        arguments[2], body["__orig_bases__"] = cls.__bases__, attributes["__orig_bases__"]
     if isinstance(attributes.get("__slots__"), tuple | list | str):
         body["__slots__"] = attributes["__slots__"]
         for name in [name for name, value in attributes.items() if type(value) is types.MemberDescriptorType]:
@@ -80,13 +83,15 @@ def _complete_body(cls: type, body: dict[str, Any], attributes: dict[str, Any]) 
     body.update((name, value) for name, value in attributes.items() if type(value) in _LITERALS)
 
 
-def _needs_class_keywords(cls: type) -> bool:
+def _base_that_needs_keywords(cls: type) -> type | None:
     owner = next(filter(None, (definer(base, "__init_subclass__") for base in cls.__bases__)), None)
     hook = getattr(vars(owner)["__init_subclass__"], "__func__", None) if owner else None
     try:
-        return hook is not None and not inspect.signature(hook).bind(cls)
+        if hook is not None:
+            inspect.signature(hook).bind(cls)
     except TypeError:
-        return True
+        return owner
+    return None
 
 
 def _enum_members(cls: type[enum.Enum], members: dict[str, Any], attributes: dict[str, Any]) -> list[Call]:

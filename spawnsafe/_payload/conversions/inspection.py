@@ -22,8 +22,12 @@ def pickles_itself(cls: type, base: type = object, hooks: tuple[str, ...] = _PIC
 
 
 def native_base(cls: type) -> type:
-    """The first class in the MRO whose instances are made by C code."""
-    return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinMethodType))
+    """The first class in the MRO that was not made by a class statement."""
+    return next(
+        base
+        for base in cls.__mro__
+        if base.__flags__ & _upstream.IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), types.BuiltinMethodType)
+    )
 
 
 def instance_dict(obj: Any) -> dict[str, Any]:

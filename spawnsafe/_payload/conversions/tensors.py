@@ -10,6 +10,7 @@ from spawnsafe._payload.call import Call, Reduction, then
 from spawnsafe._payload.conversions.inspection import definer, fields, pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter, Destination
 from spawnsafe._payload.fast import PROTOCOL
+from spawnsafe._payload.parcel import is_storage
 
 
 def _storage(storage: Any, converter: Converter) -> Reduction:
@@ -24,6 +25,11 @@ def _note_lost_history(tensor: Any, converter: Converter) -> None:
         converter.note("non-leaf", tensor)
 
 
+def _with_typed_storage(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For dtypes such as float8, torch sends an untyped storage and counts on `torch.load` to wrap it."""
+    return (_upstream.typed_storage(args[0]), *args[1:]) if is_storage(args[0]) else args
+
+
 def _tensor(tensor: Any, converter: Converter) -> Reduction:
     """A plain Tensor or Parameter, whose attributes torch's launcher would drop."""
     torch = sys.modules["torch"]
@@ -35,6 +41,7 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
         function, args = converter.dispatch_table[torch.Tensor](tensor.detach().requires_grad_(tensor.requires_grad))
     else:
         function, args = _upstream.reduce_tensor_data(tensor)
+        args = _with_typed_storage(args)
     if (tensor.is_conj() or tensor.is_quantized) and converter.destination.is_child:
         converter.note("tensor-kind", tensor)
     if not vars(tensor):
@@ -59,7 +66,7 @@ def _tensor_subclass(tensor: Any, converter: Converter) -> Reduction:
     if not _upstream.is_tensor_subclass_rebuild(reduction[0]):
         return reduction
     rebuild, cls, args, state = reduction[1]
-    return then(_rebuild.tensor_subclass, (cls, rebuild, args), _rebuild.set_fields, state)
+    return then(_rebuild.tensor_subclass, (cls, rebuild, _with_typed_storage(args)), _rebuild.set_fields, state)
 
 
 def by_shape(cls: type) -> Conversion | None:
