@@ -1,0 +1,88 @@
+"""A rank's own children, queues and pools."""
+
+import multiprocessing
+import os
+import threading
+
+import pytest
+import torch
+from harness import in_rank
+
+import spawnsafe
+
+
+def test_loader_worker_gets_the_conversions():
+    def load():
+        class Squares(torch.utils.data.Dataset):
+            def __init__(self):
+                self.transform, self.guard = lambda n: n * n, threading.Lock()
+
+            def __len__(self):
+                return 3
+
+            def __getitem__(self, index):
+                return self.transform(index)
+
+        class Batch(list): ...
+
+        with pytest.warns(spawnsafe.SpawnSafeWarning, match="guard"):
+            (batch,) = torch.utils.data.DataLoader(Squares(), 3, num_workers=1, collate_fn=lambda items: Batch(items))
+        return type(batch) is Batch, list(batch), multiprocessing.get_start_method()
+
+    assert in_rank(load) == (True, [0, 1, 4], "spawn")
+
+
+def test_plain_process_start_names_its_culprit():
+    def start():
+        with pytest.raises(spawnsafe.PreflightError) as caught:
+            multiprocessing.Process(target=print, args=((x for x in ()),)).start()
+        return caught.value.report.culprits[0].path
+
+    assert in_rank(start) == "process._args[0]"
+
+
+def test_pools_convert_functions_and_classes_only():
+    def use_pool():
+        class Point:
+            x = 2
+
+        event = threading.Event()
+        with multiprocessing.Pool(1) as pool:
+            point = pool.apply(lambda point: point, (Point(),))
+            with pytest.raises(TypeError, match="lock"):
+                pool.apply(lambda: event.wait())
+            return type(point) is Point, pool.apply(lambda: os.getpid()) != os.getpid()
+
+    assert in_rank(use_pool) == (True, True)
+
+
+def test_local_class_comes_back_through_a_queue():
+    class Ticket:
+        def __init__(self):
+            self.origin = lambda: "rank"
+
+    outbox = multiprocessing.get_context("spawn").SimpleQueue()
+    in_rank(lambda: outbox.put(Ticket()))
+    ticket = outbox.get()
+    assert type(ticket) is Ticket and ticket.origin() == "rank"
+
+
+def test_pools_of_an_unguarded_script(programs):
+    programs.script(
+        """
+        import multiprocessing
+        STATE = None
+
+        def prepare():
+            global STATE
+            STATE = "worker's own"
+
+        def task(_):
+            return STATE
+
+        for method in ("spawn", "fork", "forkserver"):
+            with multiprocessing.get_context(method).Pool(1, prepare) as pool:
+                assert pool.map(task, [0, 1]) == ["worker's own"] * 2, method
+        """,
+        env={"SPAWNSAFE": "1"},
+    )

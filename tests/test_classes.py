@@ -1,0 +1,210 @@
+"""Classes that a rank can't import."""
+
+import abc
+import collections
+import dataclasses
+import enum
+import functools
+import typing
+
+import pytest
+from harness import in_rank
+
+
+class Registered:
+    names = {}
+
+    def __init_subclass__(cls, key):
+        Registered.names[key] = cls
+
+
+class Named:
+    def __init_subclass__(cls):
+        cls.shout = cls.name.upper()
+
+
+def test_class_keeps_one_identity_there_and_back():
+    class Ticket:
+        def kind(self):
+            return "ticket"
+
+    method = Ticket.kind
+    made, cls = in_rank(lambda ticket, cls: (type(ticket)(), cls), Ticket(), Ticket)
+    assert type(made) is cls is Ticket
+    assert Ticket.kind is method
+
+
+def test_class_made_in_the_rank_comes_back():
+    def make():
+        class Made:
+            value = 7
+
+        return Made(), Made()
+
+    first, second = in_rank(make)
+    assert type(first) is type(second) and first.value == 7
+
+
+def test_descriptors_super_and_nested_classes():
+    class Base(abc.ABC):
+        @abc.abstractmethod
+        def size(self): ...
+
+        @classmethod
+        def make(cls):
+            return cls()
+
+    class Thing(Base):
+        class Inner:
+            depth = 2
+
+        def size(self):
+            return super().size() or 3
+
+        @property
+        def double(self):
+            return 2 * self.size()
+
+        @functools.cached_property
+        def once(self):
+            return object()
+
+        @staticmethod
+        def unit():
+            return 1
+
+    Base.register(int)
+
+    def probe(cls):
+        with pytest.raises(TypeError):
+            Base()
+        thing = cls.make()
+        return (
+            thing.double,
+            thing.once is thing.once,
+            cls.unit(),
+            cls.Inner.depth,
+            cls.__qualname__,
+            isinstance(1, Base),
+        )
+
+    assert in_rank(probe, Thing) == (6, True, 1, 2, Thing.__qualname__, True)
+
+
+def test_slots_stay_slots():
+    class Point:
+        __slots__ = ("__hidden", "x")
+
+        def __init__(self):
+            self.x, self.__hidden = 1, 2
+
+        def total(self):
+            return self.x + self.__hidden
+
+    assert in_rank(lambda point: (point.total(), hasattr(point, "__dict__")), Point()) == (3, False)
+
+
+@pytest.mark.parametrize("options", [{}, {"frozen": True, "slots": True}, {"order": True, "kw_only": True}])
+def test_dataclasses(options):
+    @dataclasses.dataclass(**options)
+    class Config:
+        rate: float
+        layers: list = dataclasses.field(default_factory=lambda: [1], metadata={"unit": "count"})
+        shared: typing.ClassVar[int] = 3
+
+    def probe(config):
+        rate, layers = dataclasses.fields(config)
+        again = dataclasses.replace(config, rate=2.0)
+        return dataclasses.asdict(again), rate.default is dataclasses.MISSING, layers.metadata["unit"], repr(config)
+
+    assert in_rank(probe, Config(rate=1.0)) == probe(Config(rate=1.0))
+
+
+def test_enums():
+    class Planet(enum.Enum):
+        EARTH = (5.9, 6.3)
+        HOME = (5.9, 6.3)
+
+        def __init__(self, mass, radius):
+            self.mass = mass
+
+        @property
+        def heavy(self):
+            return self.mass > 5
+
+    class Right(enum.IntFlag):
+        READ = 1
+        WRITE = 2
+
+    class Split(str, enum.Enum):
+        TRAIN = "train"
+
+    def probe(planet, rights, split):
+        assert planet is Planet.HOME and rights == Right.READ | Right.WRITE and split is Split("train")
+        return planet, planet.heavy, list(Planet.__members__), rights, split.upper()
+
+    assert in_rank(probe, Planet.EARTH, Right(3), Split.TRAIN) == (Planet.EARTH, True, ["EARTH", "HOME"], 3, "TRAIN")
+
+
+def test_tuples_generics_and_typing():
+    T = typing.TypeVar("T")
+    Count = typing.NewType("Count", int)
+    Pair = collections.namedtuple("Pair", "a b", defaults=[0])
+
+    class Row(typing.NamedTuple):
+        count: Count = 1
+
+    class Box(typing.Generic[T]):
+        def get(self) -> T: ...
+
+    class Options(typing.TypedDict):
+        rate: float
+
+    class Sized(typing.Protocol):
+        def size(self) -> int: ...
+
+    def probe(pair, row, box):
+        return pair._replace(b=2), row._asdict(), type(box) is Box, Box[int].__args__, Options(rate=1), Sized.__name__
+
+    assert in_rank(probe, Pair(1), Row(), Box[int]()) == ((1, 2), {"count": 1}, True, (int,), {"rate": 1}, "Sized")
+
+
+def test_metaclass_and_subclass_hooks():
+    class Meta(type):
+        def describe(cls):
+            return f"meta {cls.__name__}"
+
+    class WithMeta(metaclass=Meta): ...
+
+    class WithKeyword(Registered, key="local"): ...
+
+    class WithSetting(Named):
+        name = "quiet"
+
+    def probe():
+        return WithMeta.describe(), WithKeyword.__bases__, WithSetting.shout
+
+    assert in_rank(probe) == ("meta WithMeta", (Registered,), "QUIET")
+
+
+def test_class_that_holds_its_own_instance():
+    class Restored:
+        def default(self):
+            return instance
+
+        def __setstate__(self, state):
+            self.value = state["value"] + 1
+
+    instance = Restored()
+    instance.value = 1
+    assert in_rank(lambda cls: cls().default().value, Restored) == 2
+
+
+def test_local_exception_class():
+    class Diverged(ValueError):
+        def __init__(self, step, loss):
+            super().__init__(f"step {step}")
+            self.loss = loss
+
+    error = in_rank(lambda error: error, Diverged(3, 0.5))
+    assert (type(error), str(error), error.loss) == (Diverged, "step 3", 0.5)

@@ -1,0 +1,243 @@
+import sqlite3
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.utils.prune
+from harness import in_rank
+from torch import nn
+
+import spawnsafe
+from spawnsafe import SpawnSafeWarning
+
+
+class Subclass(torch.Tensor): ...
+
+
+class ParameterSubclass(nn.Parameter): ...
+
+
+class FailsToLoad:
+    def __init__(self):
+        self.parts = ["something", "to", "memoize"]
+
+    def __setstate__(self, state):
+        raise ValueError("no")
+
+
+def test_tensors_are_shared_and_views_stay_views():
+    base = torch.zeros(2, 3)
+    parts = (base[1], base.t(), base.view(torch.int32), base.untyped_storage(), torch.empty(0))
+
+    def probe(row, flipped, bits, storage, empty):
+        row.fill_(1)
+        return flipped.tolist(), row.is_shared(), storage.data_ptr() == bits.data_ptr(), empty.shape
+
+    assert in_rank(probe, *parts) == ([[0, 1]] * 3, True, True, (0,))
+    assert base.tolist() == [[0, 0, 0], [1, 1, 1]]
+
+
+def test_kinds_of_tensor():
+    values = torch.tensor([[1.0, 0.0], [0.0, 2.0]])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        kinds = {
+            "conj": torch.tensor([1 + 2j]).conj(),
+            "neg": torch.tensor([1 + 2j]).conj().imag,
+            "per tensor": torch.quantize_per_tensor(values, 0.5, 0, torch.qint8),
+            "per channel": torch.quantize_per_channel(
+                values, torch.tensor([0.5, 1.0]), torch.tensor([0, 1]), 0, torch.qint8
+            ),
+            "coo": values.to_sparse(),
+            "csr": values.to_sparse_csr(),
+            "nested": torch.nested.nested_tensor([values[0], values[1, :1]]),
+            "bfloat": values.bfloat16(),
+            "float8": values.to(torch.float8_e5m2),
+        }
+
+    def plain(tensor):
+        if tensor.is_nested:
+            return [part.tolist() for part in tensor.unbind()]
+        dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+        return tensor.dtype, (dense + 0 if dense.is_complex() else dense.float() + 0).resolve_conj().tolist()
+
+    described = lambda kinds: {name: plain(tensor) for name, tensor in kinds.items()}
+    there, back = in_rank(lambda kinds: (described(kinds), kinds), kinds)
+    assert there == described(kinds) == described(back)
+
+
+def test_meta_tensors():
+    layer = nn.Linear(2, 2, device="meta")
+    probe = lambda layer, view: (layer.weight.is_meta, type(layer.weight), view.storage_offset(), view.requires_grad)
+    assert in_rank(probe, layer, torch.empty(4, device="meta")[1:]) == (True, nn.Parameter, 1, False)
+
+
+@pytest.mark.parametrize(
+    "make", [torch.clone, nn.Parameter, ParameterSubclass, lambda data: data.as_subclass(Subclass)]
+)
+def test_attributes_travel_with_their_cycles(make):
+    tensor = make(torch.zeros(1))
+    tensor.itself, tensor.weak, tensor.scale = tensor, weakref.ref(tensor), lambda: 3
+
+    def probe(tensor):
+        tensor.data += 1
+        return type(tensor), tensor.itself is tensor, tensor.weak() is tensor, tensor.scale()
+
+    assert in_rank(probe, tensor) == (type(tensor), True, True, 3)
+    assert tensor.item() == 1
+
+
+def test_attribute_that_cannot_go_is_left_out_with_one_warning():
+    first, second, stays, broken = torch.zeros(1), torch.zeros(1), nn.ReLU(), FailsToLoad()
+    first.source = second.source = {"data": torch.ones(1), "link": sqlite3.connect(":memory:")}
+    first.owner, first.broken, first.good = weakref.ref(stays), broken, ["kept"]
+    second.also_broken, second.good, second.last = [broken], first.good, "last"
+    with pytest.warns(SpawnSafeWarning) as caught:
+        result = in_rank(lambda a, b: (list(vars(a)), vars(b), a.good is b.good), first, second)
+    assert result == (["good"], {"good": ["kept"], "last": "last"}, True)
+    (warning,) = caught
+    for name in ("args[0].source", "args[0].owner", "broken", "also_broken"):
+        assert name in str(warning.message)
+    assert not first.source["data"].is_shared()
+
+
+def test_non_leaf_arrives_detached_and_the_original_is_untouched():
+    result = torch.ones(1, requires_grad=True) * 2
+    with pytest.warns(SpawnSafeWarning, match=r"(?s)args\[0\].*detached"):
+        assert in_rank(lambda t: (t.item(), t.requires_grad, t.is_leaf), result) == (2, True, True)
+    assert result.grad_fn is not None
+
+
+REWRITES = {
+    "weight norm hook": nn.utils.weight_norm,
+    "weight norm": nn.utils.parametrizations.weight_norm,
+    "spectral norm": lambda layer: nn.utils.parametrizations.spectral_norm(layer).eval(),
+    "orthogonal": nn.utils.parametrizations.orthogonal,
+    "pruned": lambda layer: nn.utils.prune.l1_unstructured(layer, "weight", 0.5),
+    "scripted": torch.jit.script,
+    "traced": lambda layer: torch.jit.trace(layer, torch.ones(3)),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", REWRITES)
+def test_rewritten_modules_train_their_shared_weights(kind):
+    model = nn.Sequential(REWRITES[kind](nn.Linear(3, 3)), nn.Tanh())
+    before = model(torch.ones(3)).sum().item()
+
+    def step(model, parameters):
+        assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+        loss = model(torch.ones(3)).sum()
+        loss.backward()
+        for parameter in parameters:
+            parameter.data -= 0.1 * parameter.grad
+        return loss.item(), model(torch.ones(3)).sum().item()
+
+    seen, after = in_rank(step, model, list(model.parameters()))
+    assert seen == pytest.approx(before) and after < before
+    assert model(torch.ones(3)).sum().item() == pytest.approx(after)
+
+
+def test_parametrization_can_be_removed_in_the_rank():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    assert in_rank(lambda m: type(nn.utils.parametrize.remove_parametrizations(m, "weight")), layer) is nn.Linear
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripted_and_traced_functions_and_methods():
+    def double(x):
+        return x * 2
+
+    calls = torch.jit.script(double), torch.jit.trace(double, torch.ones(1)), torch.jit.script(nn.ReLU()).forward
+    assert in_rank(lambda *calls: [call(torch.ones(1)).item() for call in calls], *calls) == [2, 2, 1]
+
+
+def test_compiled_things_are_compiled_again_with_their_options(programs):
+    programs.script("""
+        import torch, spawnsafe
+
+        def main():
+            graphs = []
+
+            def backend(graph, inputs):
+                graphs.append(graph)
+                return graph
+
+            layer = torch.nn.Linear(1, 1)
+            module = torch.compile(layer, backend=backend)
+            function = torch.compile(lambda x: x + 1, backend=backend, fullgraph=True)
+            function(torch.ones(1))
+            graphs.clear()
+            default = torch.compile(layer, mode="reduce-overhead")
+            disabled = torch.compiler.disable(lambda x: x + 2)
+
+            def work(rank):
+                assert module.weight is layer.weight is default.weight
+                values = [call(torch.ones(1)).item() for call in (module, function, disabled)]
+                return values, len(graphs)
+
+            assert spawnsafe.run(work, fork="never") == [([layer(torch.ones(1)).item(), 2, 3], 2)]
+
+        if __name__ == "__main__":
+            main()
+    """)
+
+
+def test_generator_continues_its_stream():
+    generator = torch.Generator().manual_seed(3)
+    torch.rand(2, generator=generator)
+    assert (
+        in_rank(lambda g: torch.rand(2, generator=g).tolist(), generator) == torch.rand(2, generator=generator).tolist()
+    )
+
+
+@pytest.mark.parametrize("size", [8, 1 << 17])
+def test_arrays_arrive_private_and_writable(size):
+    frozen = np.arange(size, dtype=np.int64)
+    frozen.flags.writeable = False
+    arrays = [frozen, frozen, np.asfortranarray(frozen.reshape(2, -1)), frozen[::2], frozen.astype("M8[s]")]
+
+    def probe(rank, arrays):
+        sums = [int(array.view("int64").sum()) for array in arrays]
+        for array in arrays:
+            array[0] = rank + 5
+        return sums, arrays[0] is arrays[1], arrays[2].flags.f_contiguous, arrays[0].flags.aligned, arrays[0]
+
+    for rank, (sums, *flags, written) in enumerate(spawnsafe.run(probe, (arrays,), 2, warm=True)):
+        assert sums == [int(array.view("int64").sum()) for array in arrays] and flags == [True] * 3
+        assert written[0] == rank + 5 and written.flags.writeable
+    assert frozen[0] == 0
+
+
+def test_thousands_of_tensors_stay_shared_under_a_hard_limit(programs):
+    programs.script("""
+        import resource, torch, spawnsafe
+
+        def work(rank, tensors):
+            assert all(tensor.is_shared() for tensor in tensors)
+            for tensor in tensors:
+                tensor[rank] += 1
+
+        if __name__ == "__main__":
+            resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+            tensors = [torch.zeros(2) for _ in range(3000)]
+            unsent_view = tensors[7][1:]
+            for launches in (1, 2):
+                spawnsafe.spawn(work, (tensors,), 2, warm=True)
+                assert all(tensor.tolist() == [launches] * 2 for tensor in tensors)
+            assert unsent_view.item() == 2
+    """)
+
+
+def test_file_system_strategy(programs):
+    programs.script("""
+        import torch, spawnsafe
+
+        if __name__ == "__main__":
+            torch.multiprocessing.set_sharing_strategy("file_system")
+            seen = torch.zeros(2)
+            spawnsafe.spawn(lambda rank: seen[rank].add_(1), nprocs=2, warm=True)
+            assert seen.tolist() == [1, 1]
+    """)
