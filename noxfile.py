@@ -1,0 +1,13 @@
+"""The suite on every supported Python: `nox`, or `nox -s tests-3.12` for one."""
+
+import nox
+
+# The oldest torch that we claim goes with the oldest Python, and the newest with the newer ones.
+TORCH = {"3.10": "2.4.0", "3.11": "2.13.0", "3.12": "2.14.1", "3.13": "2.14.1", "3.14": "2.14.1"}
+
+
+@nox.session(python=list(TORCH))
+def tests(session: nox.Session) -> None:
+    session.install(f"torch=={TORCH[str(session.python)]}")
+    session.install("--editable", ".[test]")
+    session.run("python", "-m", "pytest", *(session.posargs or ["-n", "2"]))
