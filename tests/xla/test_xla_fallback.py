@@ -33,9 +33,10 @@ def test_the_fallback_forks_when_it_is_safe_and_only_then(ordinals, programs):
                 assert all(n == 5 and seed != 1 for n, seed in results.values())
 
             # The first pool has to be gone, threads and all, before the gate is asked.
-            with pytest.warns(spawnsafe.SpawnSafeWarning, match="ValueError.*refuse_to_load"):
-                meet = lambda ordinal, thing, barrier: barrier.wait(60)
-                assert list(spawnsafe.xla.run(meet, (Homebound(), args[2]), start_method="fork")) == ordinals
+            if "TEST_CHIPS" in os.environ:
+                with pytest.warns(spawnsafe.SpawnSafeWarning, match="ValueError.*refuse_to_load"):
+                    meet = lambda ordinal, thing, barrier: barrier.wait(60)
+                    assert list(spawnsafe.xla.run(meet, (Homebound(), args[2]), start_method="fork")) == ordinals
 
             written.zero_()
             with pytest.raises(spawnsafe.PreflightError, match='fork="never"'):

@@ -7,14 +7,14 @@ import pytest
 ON = {"SPAWNSAFE": "1"}
 
 
-def test_unchanged_spawn_and_launch(two_chips, programs):
+def test_unchanged_spawn_and_launch(four_devices, programs):
     source = """
         from torch_xla.distributed.xla_multiprocessing import spawn
         import multiprocessing, os, time
-        import chips, pytest, torch, torch_xla
+        import pytest, torch, torch_xla
 
         if __name__ == "__main__":
-            seen, barrier = torch.zeros(2), multiprocessing.get_context("spawn").Barrier(2)
+            seen, barrier = torch.zeros(4), multiprocessing.get_context("spawn").Barrier(4)
 
             def add(ordinal, amount):
                 barrier.wait(60)
@@ -22,7 +22,7 @@ def test_unchanged_spawn_and_launch(two_chips, programs):
 
             spawn(add, (lambda: 1,))
             torch_xla.launch(add, (lambda: 10,), start_method="fork")
-            assert seen.tolist() == [11, 11]
+            assert seen.tolist() == [11] * 4
 
             with pytest.raises(KeyError):
                 spawn(lambda ordinal: {}["key"] if ordinal else time.sleep(600), start_method="fork")
