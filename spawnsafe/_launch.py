@@ -20,7 +20,7 @@ from spawnsafe._preflight import checked, findings
 from spawnsafe._preflight.progress import Progress
 from spawnsafe._preflight.report import PreflightError, Report, warn
 from spawnsafe._preflight.survey import packer_for, survey
-from spawnsafe._ranks import trial, warm
+from spawnsafe._ranks import below, trial, warm
 from spawnsafe._ranks.entry import Job, Orders
 from spawnsafe._ranks.failure import Stage
 from spawnsafe._ranks.shipment import Shipment, share
@@ -42,8 +42,8 @@ class Launch:
         """Return the results by rank or, without `join`, the supervisor of the running ranks."""
         if self.options.check_into:
             checked.hand_in(self.check(), self.options.check_into)
-        if self.start_method == "fork" and not self.pickles_under_fork:
-            return self._fork(Report("fork", warnings=fallback.hazards(self.job, self.nprocs)), look_spawned=None)
+        if self._inherits:
+            return self._fork(self._hazards(), look_spawned=None)
         if self.start_method != "fork":
             _upstream.refuse_start_during_import()
         return self._send(reimportable())
@@ -55,6 +55,7 @@ class Launch:
         if not report.ok:
             return self._fall_back(report)
         progress.step("packed", report)
+        below.children = packer.homes
 
         with warm.helper_if(self.options.warm and self.start_method == "spawn", packer.homes, report) as helper:
             shipment = Shipment(payload, self.nprocs, self.start_method)
@@ -105,10 +106,18 @@ class Launch:
             warn(report)
             return ranks.finish() if self.join else ranks
 
+    @property
+    def _inherits(self) -> bool:
+        """Whether the user has asked for a fork that sends nothing."""
+        return self.start_method == "fork" and not self.pickles_under_fork
+
+    def _hazards(self) -> Report:
+        return Report("fork", warnings=fallback.hazards(self.job, self.nprocs))
+
     def check(self, load: bool = True) -> Report:
         """Go the same way without sharing anything or running `fn`, and say how it would end."""
-        if self.start_method == "fork" and not self.pickles_under_fork:
-            return Report("fork", warnings=fallback.hazards(self.job, self.nprocs))
+        if self._inherits:
+            return self._hazards()
         packer = packer_for(self.job, reimportable(), self.start_method)
         report = trial.rehearse(packer, self.nprocs, self.options, load and self.start_method != "fork")
         if not report.ok:

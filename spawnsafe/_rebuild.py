@@ -42,6 +42,8 @@ vacant_main: list[types.ModuleType] = []
 # Functions and classes are made empty and then filled. One that this process already had is never
 # listed here, which keeps a load from rewriting it.
 _unfinished: dict[int, object] = {}
+# The globals that a sender has supplied, with the fingerprint of the value if it gave one.
+_provided: dict[tuple[int, str], int | None] = {}
 
 
 # --- The frame ---
@@ -117,9 +119,21 @@ def module(home: Home) -> types.ModuleType:
 def provide(home: Home, name: str, value: Any) -> None:
     """Give a global the sender's value, unless this process has its own."""
     target = namespace(home)
-    target.setdefault(name, value)
+    if name not in target:
+        target[name] = value
+        _provided[id(target), name] = None
     if target.get("__name__") == "__mp_main__" and target is _upstream.script_globals():
         vars(sys.modules["__main__"]).setdefault(name, value)
+
+
+def refresh(home: Home, name: str, fingerprint: int, value: Any) -> None:
+    """`provide`, and take the value again once the sender's has changed. Until then, changes made here last."""
+    provide(home, name, value)
+    key = id(namespace(home)), name
+    if key in _provided:
+        if _provided[key] not in (None, fingerprint):
+            namespace(home)[name] = value
+        _provided[key] = fingerprint
 
 
 def code(magic: bytes, python: str, data: bytes) -> types.CodeType:
@@ -158,6 +172,8 @@ def by_value_class(token: str, twin: tuple[str, str] | None, make: Callable[...,
     found = classes.get(token)
     if found is None and twin is not None:
         found = _twin(*twin)
+        if found is not None and class_tokens.get(found) in arrived:
+            found = None  # an earlier definition, which the sender has since replaced
     if found is None:
         found = make(*args)
         _unfinished[id(found)], class_tokens[found] = found, token

@@ -306,6 +306,10 @@ def torch_launcher() -> types.ModuleType:
 TORCH_LAUNCHER_NEEDS = ("_prctl_pr_set_pdeathsig", "ProcessContext", "ProcessRaisedException", "ProcessExitedException")
 
 
+# Some releases write modules of this prefix to a temporary folder, and import them from there.
+GENERATED_MODULES = "_remote_module_"
+
+
 def cancel_parent_death_signal() -> None:
     """torch asks for SIGINT when the starting *thread* ends, and takes that interrupt for success."""
     torch_launcher()._prctl_pr_set_pdeathsig(0)

@@ -71,18 +71,21 @@ def test_pools_of_an_unguarded_script(programs):
     programs.script(
         """
         import multiprocessing
-        STATE = None
+        STATE, FILLED = None, {}
 
         def prepare():
             global STATE
-            STATE = "worker's own"
+            STATE, FILLED["key"] = "worker's", " own"
 
         def task(_):
-            return STATE
+            return STATE + FILLED["key"]
 
         for method in ("spawn", "fork", "forkserver"):
             with multiprocessing.get_context(method).Pool(1, prepare) as pool:
                 assert pool.map(task, [0, 1]) == ["worker's own"] * 2, method
+                if method == "spawn":
+                    for rate, settings in [(1, {}), (2, {}), (2, {"extra": 5})]:
+                        assert pool.apply(lambda: rate + sum(settings.values())) == rate + 5 * len(settings)
         """,
         env={"SPAWNSAFE": "1"},
     )

@@ -1,8 +1,10 @@
 """The launchers' own arguments: torch's behaviour, and clear errors for calls that can't work."""
 
 import functools
+import gc
 import inspect
 import multiprocessing
+import weakref
 
 import pytest
 import torch
@@ -115,7 +117,8 @@ def test_spawn_path_needs_no_linux_only_call(programs):
 
         def no_proc(event, args):
             if event in ("open", "os.listdir", "os.scandir") and str(args[0]).startswith(("/proc/", "/sys/")):
-                callers = (frame.f_globals["__name__"].partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe(1)))
+                frames = traceback.walk_stack(sys._getframe(1))
+                callers = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
                 if next((name for name in callers if name not in sys.stdlib_module_names), None) == "spawnsafe":
                     raise FileNotFoundError(args[0])
 
@@ -135,3 +138,15 @@ def test_spawn_path_needs_no_linux_only_call(programs):
     """
     path = [str(programs.folder / "site"), programs.environment().get("PYTHONPATH", "")]
     programs.script(script, env={"PYTHONPATH": ":".join(filter(None, path))})
+
+
+def test_launch_keeps_nothing_alive():
+    weights = torch.ones(1)
+    watcher = weakref.ref(weights)
+    gc.disable()
+    try:
+        spawnsafe.spawn(train, (weights,), warm=True)
+        del weights
+        assert watcher() is None
+    finally:
+        gc.enable()

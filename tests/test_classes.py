@@ -10,6 +10,8 @@ import typing
 import pytest
 from harness import in_rank
 
+import spawnsafe
+
 
 class Registered:
     names = {}
@@ -184,7 +186,8 @@ def test_metaclass_and_subclass_hooks():
     def probe():
         return WithMeta.describe(), WithKeyword.__bases__, WithSetting.shout
 
-    assert in_rank(probe) == ("meta WithMeta", (Registered,), "QUIET")
+    with pytest.warns(spawnsafe.SpawnSafeWarning, match="WithKeyword"):
+        assert in_rank(probe) == ("meta WithMeta", (Registered,), "QUIET")
 
 
 def test_class_that_holds_its_own_instance():

@@ -138,6 +138,25 @@ def test_what_is_defined_under_the_guard_is_sent(programs):
     assert "UNTOUCHED" not in outcome.out and "unread" not in outcome.out
 
 
+def test_what_works_under_torch_means_the_same(programs):
+    programs.script("""\
+        import dataclasses, spawnsafe
+        @dataclasses.dataclass(frozen=True)
+        class Config: ...
+        class Net: ...
+        def make(factor):
+            def scale(x):
+                return x * factor
+            return scale
+        scale = make(1)
+        def work(rank, config, net, scale):
+            return max(rank, 1), config == Config(), isinstance(net, Net), scale(10)
+        if __name__ == "__main__":
+            max, scale, Net.describe = 5, make(2), lambda self: 1
+            assert spawnsafe.run(work, (Config(), Net(), scale), warm=True) == [(1, True, True, 20)]
+    """)
+
+
 def test_guards_that_only_running_can_tell(programs):
     programs.write("runner.py", "def main(function):\n    if function.__module__ == '__main__':\n        function()\n")
     programs.script("""
@@ -189,7 +208,8 @@ def test_module_that_the_script_loads_by_path_is_the_ranks_own(programs):
             return type(thing) is getattr(plugin, type(thing).__name__) and getattr(thing, "ask", int)()
 
         if __name__ == "__main__":
-            results = [spawnsafe.run(work, (cls(),), fork="never", warm=True) for cls in (plugin.Plain, plugin.Connected)]
+            things = plugin.Plain(), plugin.Connected()
+            results = [spawnsafe.run(work, (thing,), fork="never", warm=True) for thing in things]
             assert results == [[0], [7]] and results[0][0] is not False
     """)
 

@@ -1,4 +1,5 @@
 import copy
+import multiprocessing
 import pickle
 import threading
 
@@ -46,6 +47,12 @@ def test_it_behaves_like_the_function():
     assert (decorated.__name__, decorated.__doc__, decorated(1)) == ("decorated", "Words.", 2)
     with pytest.raises(TypeError, match="takes a callable"):
         spawnsafe.portable(3)
+
+
+def test_manager_proxy_travels_as_under_plain_pickle():
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        board = manager.list([1])
+        assert pickle.loads(pickle.dumps(spawnsafe.portable(lambda: board[0])))() == 1
 
 
 def test_culprit_is_named():

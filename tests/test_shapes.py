@@ -97,10 +97,62 @@ def test_attribute_dicts(cls):
     assert list(config) == ["rate", "nested"]
 
 
+class Reconnects:
+    def __getstate__(self):
+        return {}
+
+    def __setstate__(self, state):
+        self.link = "reconnected"
+
+
+class ForwardsToItsLink(Reconnects):
+    def __getattr__(self, name):
+        return getattr(self.link, name)
+
+
+class MultiDict(dict):
+    __getattr__ = dict.__getitem__
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, [value])
+
+    def items(self):
+        return ((key, values[0]) for key, values in super().items())
+
+
+class CorrectAttributeDict(dict):
+    def __getattr__(self, name):
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def test_a_classs_own_ideas_about_its_state_are_kept():
+    store, multi = ForwardsToItsLink(), MultiDict()
+    store.link, multi["a"] = (x for x in ()), 1
+    assert in_rank(lambda store, multi: (store.upper(), multi.a), store, multi) == ("RECONNECTED", [1])
+
+
+def test_packing_calls_no_constructor():
+    class Counted(Exception):
+        made = 0
+
+        def __init__(self, message):
+            Counted.made += 1
+
+    assert spawnsafe.check(print, (Counted("once"),), load=False) and Counted.made == 1
+
+
 def test_well_behaved_getattr_is_left_to_pickle():
     careful = Careful()
     careful._inner = [1]
-    assert spawnsafe.check(print, (careful, torch.nn.Linear(1, 1), copy.copy), load=False).conversions == []
+    assert (
+        spawnsafe.check(
+            print, (careful, CorrectAttributeDict(a=1), torch.nn.Linear(1, 1), copy.copy), load=False
+        ).conversions
+        == []
+    )
 
 
 class SeveralArguments(Exception):

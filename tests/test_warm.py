@@ -2,6 +2,7 @@
 
 import os
 import random
+import subprocess
 import sys
 
 import numpy as np
@@ -80,8 +81,8 @@ def test_helpers_follow_the_program(programs):
 
 
 def test_helper_ends_with_a_parent_that_is_killed(programs):
-    source = "import os, time, spawnsafe\nprint(*spawnsafe.run(lambda rank: os.getppid(), warm=True), flush=True)\ntime.sleep(99)"
-    with programs.start("-c", source, stdout=-1) as parent:
+    source = "import os, time, spawnsafe; print(*spawnsafe.run(lambda rank: os.getppid(), warm=True)); time.sleep(99)"
+    with programs.start("-u", "-c", source, stdout=subprocess.PIPE) as parent:
         helper = psutil.Process(int(parent.stdout.readline()))
         assert helper.ppid() == parent.pid
         parent.kill()

@@ -6,8 +6,8 @@ import ast
 import itertools
 import sys
 import threading
-import types
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 _CONDITIONAL = (ast.If, ast.IfExp, ast.While, ast.Match, ast.BoolOp)
 # Any way for a script to tell that it runs in a child goes through one of these names.
@@ -30,19 +30,26 @@ def truth_on_import(test: ast.expr) -> bool | None:
         return None
 
 
-def main_thread_frames() -> list[types.FrameType]:
+class Place(NamedTuple):
+    """Where a frame is. Holding the frames themselves would keep the caller's objects alive in a cycle."""
+
+    f_globals: dict[str, Any]
+    f_lineno: int
+
+
+def main_thread_frames() -> list[Place]:
     """The main thread's stack from the innermost module that runs as `__main__`, outermost first."""
-    frames = []
-    frame: types.FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
+    places = []
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
-        frames.append(frame)
+        places.append(Place(frame.f_globals, frame.f_lineno))
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-            return frames[::-1]
+            return places[::-1]
         frame = frame.f_back
     return []
 
 
-def surely_launches_on_import(tree: ast.Module, frames: list[types.FrameType]) -> bool:
+def surely_launches_on_import(tree: ast.Module, frames: list[Place]) -> bool:
     if not frames:
         return False
     knows_itself = _mentions_identity(tree)

@@ -55,7 +55,14 @@ class Homes:
     def is_guarded(self, thing: Any) -> bool:
         """Whether the script defines it where an import does not reach."""
         script = self.script
-        return script is not None and any(script.is_guarded(function.__code__) for function in script_functions(thing))
+        if script is None or thing.__module__ not in MAIN_NAMES:
+            return False
+        codes = [function.__code__ for function in script_functions(thing)]
+        if not isinstance(thing, type):
+            return any(map(script.is_guarded, codes))
+        # A top-level class may have had a method patched in, and a guarded one may have none to judge by.
+        written = [code for code in codes if not code.co_filename.startswith("<")]
+        return thing.__qualname__.partition(".")[0] in script.under_guard and all(map(script.is_guarded, written))
 
     def global_name(self, value: object) -> tuple[str, str] | None:
         """The module and name of a global that is this object, and that an import binds."""

@@ -38,7 +38,8 @@ class Script:
         return name in self.on_import or name.startswith("__") or not self.readable
 
     def is_guarded(self, code: types.CodeType) -> bool:
-        return any(code.co_firstlineno in lines for lines in self.guarded_lines)
+        generated = code.co_filename.startswith("<")  # such as a dataclass's methods
+        return not generated and any(code.co_firstlineno in lines for lines in self.guarded_lines)
 
     def was_rebound(self, name: str, value: object, travelling: set[str]) -> bool:
         """Whether a name that an import binds has been given another value since."""

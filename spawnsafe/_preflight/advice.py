@@ -142,6 +142,10 @@ WARNINGS = {
     "cold-start": Advice(
         "The ranks start cold, because {detail}.", "Import that library inside fn, or leave warm off."
     ),
+    "class-keywords": Advice(
+        "The class is rebuilt, but any keywords of its class statement can't be given to __init_subclass__ again.",
+        "If the base registers its subclasses, define this one at the top of a module.",
+    ),
     "proxy-copied": Advice(
         "The weak proxy's target was not among the arguments, so a copy of it takes the proxy's place.",
         "Pass the target too.",
@@ -166,6 +170,7 @@ CONVERSIONS = {
     "exception": "rebuilt without its __init__",
     "tensor-attributes": "sent with its attributes",
     "tensor-kind": "sent with its conjugation or quantization",
+    "generator-state": "a copy that continues the same stream",
     "parametrized": "sent with its parametrizations",
     "torchscript": "sent as a TorchScript archive",
     "compiled": "compiled again on first use",

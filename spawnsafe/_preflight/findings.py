@@ -16,6 +16,8 @@ from spawnsafe._preflight.report import Finding, Report
 
 # Paths need the slow pickler. A launch that will run pays for them only up to this size of stream.
 _WORTH_A_WALK = 4 << 20
+# More than this many findings, whose paths differ only in an index or key, become one.
+_FEW = 8
 _UNKNOWN_PLACE = "somewhere in the arguments; SPAWNSAFE_LOG=info says where"
 _ADVICE = advice.CULPRITS | advice.HAZARDS | advice.WARNINGS
 
@@ -72,13 +74,17 @@ def unplaced(kind: str, path: str, detail: str = "") -> Finding:
 
 
 def fold(sightings: Iterable[Sighting]) -> list[Finding]:
-    first: dict[object, Sighting] = {}
-    counts: dict[object, int] = {}
+    alike: dict[object, list[Sighting]] = {}
     for sighting in sightings:
         key = (sighting.kind, sighting.subject, sighting.name, paths.path(sighting.trail, any_key=True))
-        first.setdefault(key, sighting)
-        counts[key] = counts.get(key, 0) + 1
-    return [dataclasses.replace(_finding(sighting), count=counts[key]) for key, sighting in first.items()]
+        alike.setdefault(key, []).append(sighting)
+    found = []
+    for group in alike.values():
+        if len(group) > _FEW or group[0].trail is None:
+            found.append(dataclasses.replace(_finding(group[0]), count=len(group)))
+        else:
+            found += dict.fromkeys(map(_finding, group))
+    return found
 
 
 def _warnings(payload: Payload) -> list[Finding]:

@@ -107,6 +107,9 @@ def _held(step: Trail) -> str:
     if step.parent is None:
         return _UNNAMED
     owner, obj = step.parent.obj, step.obj
+    torch = sys.modules.get("torch")
+    if torch is not None and issubclass(type(owner), torch.Tensor | torch.TypedStorage):
+        return _UNNAMED  # its insides are of no interest, and some of its fields warn when they are read
     if obj is type(owner):
         return ".__class__"
     if obj is instance_dict(owner):
@@ -114,8 +117,6 @@ def _held(step: Trail) -> str:
     for name, value in instance_dict(owner).items():
         if value is obj and type(name) is str:
             return _attribute(name)
-    if "torch" in sys.modules and issubclass(type(owner), sys.modules["torch"].Tensor):
-        return _UNNAMED  # some of a tensor's fields compute, or warn, when they are read
     for base in type(owner).__mro__:
         for name, field in vars(base).items():
             with contextlib.suppress(Exception):

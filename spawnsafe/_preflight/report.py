@@ -16,7 +16,7 @@ from spawnsafe._preflight import text
 class Finding:
     """One thing worth knowing about one place. It never holds a value.
 
-    Findings whose paths differ only in an index or key are folded into the first, with their `count`.
+    Many findings whose paths differ only in an index or key are folded into the first, with their `count`.
     """
 
     kind: str

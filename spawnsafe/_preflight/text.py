@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from spawnsafe._preflight.report import Finding, Report
 
 # A section names at most this many places, shared out among its kinds.
-_PLACES = 16
+_PLACES = 20
 _KINDS = 10
 _BRIEF_PLACES = 8
 _LARGE = 1 << 20
@@ -59,8 +59,9 @@ def _detailed(title: str, findings: list[Finding]) -> list[str]:
     """Each kind once, with its places, its reason and its fix."""
     groups = _grouped(findings)
     lines = ["", f"{title}:"] if groups else []
+    each = max(limit for limit in range(_PLACES + 1) if sum(min(limit, len(g)) for g in groups[:_KINDS]) <= _PLACES)
     for group in groups[:_KINDS]:
-        lines += _places(group, max(2, _PLACES // len(groups)))
+        lines += _places(group, each)
         lines.append(f"      {group[0].reason}")
         for index, line in enumerate(group[0].fix.splitlines()):
             lines.append(f"      {'     ' if index else 'Fix: '}{line}")

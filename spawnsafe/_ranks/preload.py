@@ -10,6 +10,7 @@ import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 
+from spawnsafe import _upstream
 from spawnsafe._payload.homes import namespace_of
 from spawnsafe._rebuild import MAIN_NAMES
 
@@ -30,7 +31,8 @@ def _library_folders() -> tuple[str, ...]:
 def is_users_own(name: str) -> bool:
     """Whether the module may be edited between launches. Editable installs count."""
     file = namespace_of(sys.modules.get(name)).get("__file__")
-    if name in MAIN_NAMES or not isinstance(file, str) or name.partition(".")[0] in ("spawnsafe", "torch"):
+    is_ours = name.partition(".")[0] in ("spawnsafe", "torch") or name.startswith(_upstream.GENERATED_MODULES)
+    if name in MAIN_NAMES or not isinstance(file, str) or is_ours:
         return name in MAIN_NAMES
     parts = file.split(os.sep)
     return not file.startswith(_library_folders()) and "site-packages" not in parts and "dist-packages" not in parts

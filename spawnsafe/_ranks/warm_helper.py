@@ -62,7 +62,7 @@ def main(descriptor: int) -> None:
 
 
 def _preload(names: list[str]) -> str | None:
-    own, path = set(filter(is_users_own, list(sys.modules))), set(sys.path)
+    own = set(filter(is_users_own, list(sys.modules)))
     for name in names:
         if name in sys.modules:
             continue
@@ -70,10 +70,7 @@ def _preload(names: list[str]) -> str | None:
             importlib.import_module(name)
         if blockers := process.blockers():
             return f"importing {name} leaves {blockers[0].path}, which rules out fork"
-        # What a library has put on the path itself, such as a folder of generated code, is the library's.
-        added = tuple(set(sys.path) - path)
-        new = set(filter(is_users_own, list(sys.modules))) - own
-        if mine := {module for module in new if not str(sys.modules[module].__file__).startswith(added)}:
+        if mine := set(filter(is_users_own, list(sys.modules))) - own:
             return f"importing {name} imports {min(mine)}, which is not installed and so may change"
     return None
 

@@ -46,7 +46,10 @@ def _class(cls: type, converter: Converter) -> Reduction:
         steps += _enum_members(cls, arguments[3], attributes)
     else:
         _complete_statement(cls, arguments, attributes)
-        if (owner := _base_that_needs_keywords(cls)) is not None:
+        owner, keywords = _hook_keywords(cls)
+        if keywords:
+            converter.note("class-keywords", cls)
+        if any(keyword.default is keyword.empty for keyword in keywords):
             make, arguments = _rebuild.class_without_hook, [owner, make, *arguments]
     # Special methods first: filling the others may meet an instance, which needs them in order to load.
     for name in sorted(attributes, key=lambda name: not name.startswith("__")):
@@ -83,15 +86,12 @@ def _complete_statement(cls: type, arguments: list[Any], attributes: dict[str, A
     body.update((name, value) for name, value in attributes.items() if type(value) in _LITERALS)
 
 
-def _base_that_needs_keywords(cls: type) -> type | None:
+def _hook_keywords(cls: type) -> tuple[type | None, list[inspect.Parameter]]:
+    """The base whose `__init_subclass__` made this class, and the keywords that it names."""
     owner = next(filter(None, (definer(base, "__init_subclass__") for base in cls.__bases__)), None)
     hook = getattr(vars(owner)["__init_subclass__"], "__func__", None) if owner else None
-    try:
-        if hook is not None:
-            inspect.signature(hook).bind(cls)
-    except TypeError:
-        return owner
-    return None
+    parameters = list(inspect.signature(hook).parameters.values())[1:] if hook else []
+    return owner, [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
 def _enum_members(cls: type[enum.Enum], members: dict[str, Any], attributes: dict[str, Any]) -> list[Call]:

@@ -17,8 +17,8 @@ from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, labelled, then
 from spawnsafe._payload.conversions import inferred
 from spawnsafe._payload.conversions.inspection import instance_dict
-from spawnsafe._payload.conversions.modules import home_of, provide, submodule_imports
-from spawnsafe._payload.converter import Conversion, Converter, Destination
+from spawnsafe._payload.conversions.modules import globals_read, has_arrived, home_of, provide, submodule_imports
+from spawnsafe._payload.converter import Conversion, Converter
 from spawnsafe._payload.homes import resolves
 from spawnsafe._rebuild import MAIN_NAMES
 
@@ -38,21 +38,23 @@ def goes_by_name(thing: Any, converter: Converter) -> bool:
 
 def _function(function: types.FunctionType, converter: Converter) -> Reduction:
     home, present = home_of(function.__globals__, converter)
-    if home.function is _rebuild.home and present and converter.destination is not Destination.FORKED_CHILD:
-        pass  # it came by value, so the name that it has here may mean nothing there
-    elif goes_by_name(function, converter):
+    # One that came by value has a name here that may mean nothing where it is going back to.
+    returning = present and converter.homes.trusts_main and has_arrived(function.__globals__)
+    if not returning and goes_by_name(function, converter):
         return NotImplemented
     if (compiled := _upstream.compiled_parts(function)) is not None:
         converter.note("compiled", function)
         return _rebuild.call, (compiled[0], labelled(".__wrapped__", compiled[1]))
     converter.note("registered-callable" if present else "by-value", function)
     code, cells = function.__code__, function.__closure__ or ()
-    name = function.__name__ if function.__globals__.get(function.__name__) is function else None
+    name = function.__qualname__ if function.__globals__.get(function.__qualname__) is function else None
     steps = [*_attribute_steps(function), *_closure_steps(function, converter)]
     steps += _global_steps(function, home, present, converter)
     steps += _source_steps(function, converter)
     if name is not None:
-        steps.insert(0, Call(_rebuild.provide, home, name, function))
+        steps.insert(0, provide(home, name, function, converter))
+    if cells or function.__defaults__ or function.__kwdefaults__ or vars(function):
+        name = None  # equal code would not make the receiver's function of that name the same one
     # One call for each cell, so that functions which share a variable still do.
     empty_cells = tuple(converter.once(("cell", id(c)), lambda c=c: (Call(_rebuild.cell), c))[0] for c in cells)  # type: ignore[misc]
     if _is_from_dash_c(function):
@@ -95,10 +97,10 @@ def _keep_sentinel(value: Any, function: types.FunctionType) -> Any:
 
 def _global_steps(function: types.FunctionType, home: Call, present: bool, converter: Converter) -> list[Call]:
     namespace = function.__globals__
-    reads = {name: namespace[name] for name in _upstream.global_names(function.__code__) if name in namespace}
     if not present:
+        reads = globals_read(function)
         imports = submodule_imports(function.__code__, list(reads.values()), converter)
-        return imports + [provide(home, name, value) for name, value in reads.items()]
+        return imports + [provide(home, name, value, converter) for name, value in reads.items()]
     if converter.homes.trusts_main:
         return []
     if namespace["__name__"] in MAIN_NAMES:

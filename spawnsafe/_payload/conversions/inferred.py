@@ -6,6 +6,7 @@ they are what is left over from before a reload, or was put there from outside.
 
 from __future__ import annotations
 
+import builtins
 import collections
 import dis
 import gc
@@ -13,9 +14,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe import _upstream
 from spawnsafe._payload.call import Call
-from spawnsafe._payload.conversions.modules import home_of, provide, submodule_imports
+from spawnsafe._payload.conversions.modules import globals_read, home_of, provide, submodule_imports
 from spawnsafe._payload.converter import Converter
 from spawnsafe._payload.homes import module_code
 from spawnsafe._rebuild import MAIN_NAMES
@@ -38,9 +38,11 @@ def from_script(thing: Any, converter: Converter) -> list[Call]:
             if not converter.is_new(("inferred for", function.__code__)):
                 continue
             travelling.add(function.__code__.co_name)
-            reads = _reads(function)
+            reads = globals_read(function)
             steps += submodule_imports(function.__code__, list(reads.values()), converter)
             for name, value in reads.items():
+                if name in vars(builtins) and not script.binds(name) and not script.is_guarded(function.__code__):
+                    continue  # under torch this function finds the builtin, whatever the guard calls by its name
                 if not converter.is_new(("inferred", name)):
                     continue
                 if script.binds(name):
@@ -48,7 +50,7 @@ def from_script(thing: Any, converter: Converter) -> list[Call]:
                     pending.append(value)
                 else:
                     converter.note("inferred-global", value, f"<global {name}>")
-                    steps.append(provide(home_of(function.__globals__, converter)[0], name, value))
+                    steps.append(provide(home_of(function.__globals__, converter)[0], name, value, converter))
     for name, value in rebound.items():
         if script.was_rebound(name, value, travelling):
             converter.note("rebound-global", value, f"<global {name}>")
@@ -59,19 +61,14 @@ def from_library(function: types.FunctionType, module: str, converter: Converter
     code = converter.once(("module code", module), lambda: module_code(module))
     if code is None:
         return []
-    missing = {name: value for name, value in _reads(function).items() if name not in code.co_names}
+    missing = {name: value for name, value in globals_read(function).items() if name not in code.co_names}
     if missing:
         assigned = converter.once(("assigned", module), lambda: set(_assigned_globals(code)))
         missing = {name: value for name, value in missing.items() if name not in assigned and name[:2] != "__"}
     home = home_of(function.__globals__, converter)[0]
     return converter.best_effort(
-        [provide(home, name, value) for name, value in missing.items() if converter.is_new((module, name))]
+        [provide(home, name, value, converter) for name, value in missing.items() if converter.is_new((module, name))]
     )
-
-
-def _reads(function: types.FunctionType) -> dict[str, Any]:
-    namespace = function.__globals__
-    return {name: namespace[name] for name in _upstream.global_names(function.__code__) if name in namespace}
 
 
 def _assigned_globals(code: types.CodeType) -> Iterator[str]:

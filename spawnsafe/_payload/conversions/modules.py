@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import os
+import pickle
 import sys
 import types
 from typing import Any
 
-from spawnsafe import _rebuild
+from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, then
 from spawnsafe._payload.conversions.inspection import pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter, Destination
@@ -43,13 +45,39 @@ def receiver_knows(token: str | None, converter: Converter) -> bool:
     return token in _rebuild.arrived and converter.homes.trusts_main and not converter.destination.outlives_process
 
 
+def has_arrived(namespace: dict[str, Any]) -> bool:
+    return _known_token(namespace) in _rebuild.arrived
+
+
 def _known_token(namespace: dict[str, Any]) -> str | None:
     homes = list(_rebuild.homes.items())
     return next((token for token, home in reversed(homes) if _rebuild.namespace(home) is namespace), None)
 
 
-def provide(home: Call, name: str, value: Any) -> Call:
+def globals_read(function: types.FunctionType) -> dict[str, Any]:
+    namespace = function.__globals__
+    return {name: namespace[name] for name in _upstream.global_names(function.__code__) if name in namespace}
+
+
+def provide(home: Call, name: str, value: Any, converter: Converter) -> Call:
+    if converter.destination is Destination.MESSAGE:  # a pool's worker gets the same global with every task
+        return Call(_rebuild.refresh, home, name, _fingerprint(value), value)
     return Call(_rebuild.provide, home, name, value, label=f"<global {name}>")
+
+
+class _Fingerprinter(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> int | None:
+        by_identity = callable(obj) or issubclass(type(obj), types.ModuleType) or hasattr(type(obj), "data_ptr")
+        return id(obj) if by_identity else None
+
+
+def _fingerprint(value: Any) -> int:
+    """Changes when the sender rebinds or edits the value."""
+    try:
+        _Fingerprinter(stream := io.BytesIO()).dump(value)
+    except Exception:
+        return id(value)
+    return hash(stream.getvalue())
 
 
 def submodule_imports(code: types.CodeType, values: list[Any], converter: Converter) -> list[Call]:

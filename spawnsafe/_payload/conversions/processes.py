@@ -36,12 +36,17 @@ def _link(link: Any, converter: Converter) -> Reduction:
     return NotImplemented
 
 
+def _manager_proxy(proxy: Any, converter: Converter) -> Reduction:
+    # `portable` is mostly used between live processes, where plain pickle sends a proxy well.
+    return NotImplemented if converter.destination is Destination.BYTES else _link(proxy, converter)
+
+
 def by_shape(cls: type) -> Conversion | None:
     managers = sys.modules.get("multiprocessing.managers")
     if issubclass(cls, handle_types()) and not pickles_itself(cls):
         return _handle
     if issubclass(cls, synchronize.SemLock):
         return _semaphore
-    if issubclass(cls, connection.Connection) or (managers and issubclass(cls, managers.BaseProxy)):
+    if issubclass(cls, connection.Connection):
         return _link
-    return None
+    return _manager_proxy if managers and issubclass(cls, managers.BaseProxy) else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from spawnsafe import _rebuild
@@ -24,6 +23,12 @@ class _Empty:
     def __getattr__(self, name: str) -> Any:
         raise _NeedsField(name)
 
+    def __getitem__(self, key: object) -> Any:
+        raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return False
+
 
 def _probe(cls: Any) -> tuple[bool, str | None]:
     """Whether `__getattr__` misleads pickle on an empty instance, and which field it forwards to."""
@@ -44,7 +49,7 @@ def _forwarding(obj: Any, converter: Converter) -> Reduction:
         return _own_dict(obj, converter)
     _, field = converter.once(("probe", cls), lambda: _probe(cls))
     state = cls.__getstate__(obj) if definer(cls, "__getstate__") else fields(obj)
-    if _inherited_state_drops(cls, field, state) and field in instance_dict(obj):
+    if _inherited_state_drops(obj, field, state):
         state = fields(obj)
     elif definer(cls, "__setstate__"):
         return _blank(obj, state, None)
@@ -52,11 +57,14 @@ def _forwarding(obj: Any, converter: Converter) -> Reduction:
     return _blank(obj, state, _rebuild.set_fields)
 
 
-def _inherited_state_drops(cls: type, field: str | None, state: Any) -> bool:
+def _inherited_state_drops(obj: Any, field: str | None, state: Any) -> bool:
     """A wrapper that subclasses what it wraps inherits a `__getstate__` that knows nothing of the wrapping."""
-    wrapper = definer(cls, "__getattr__") or cls
-    inherited = all(definer(cls, hook) in wrapper.__mro__[1:] for hook in ("__getstate__", "__setstate__"))
-    return inherited and isinstance(state, dict) and field not in state
+    cls = type(obj)
+    bases = (definer(cls, "__getattr__") or cls).__mro__[1:]
+    owner = definer(cls, "__getstate__")
+    inherited = owner in bases and definer(cls, "__setstate__") in (None, *bases)
+    wraps_its_base = owner in type(instance_dict(obj).get(field or "")).__mro__
+    return inherited and wraps_its_base and isinstance(state, dict) and field not in state
 
 
 def _blank(obj: Any, state: Any, setter: Any) -> Reduction:
@@ -71,7 +79,7 @@ def _blank(obj: Any, state: Any, setter: Any) -> Reduction:
     elif definer(cls, "__getnewargs__"):
         args = cls.__getnewargs__(obj)
     items = iter(obj) if issubclass(cls, list) else None
-    pairs = iter(dict.items(obj)) if issubclass(cls, dict) else None
+    pairs = iter(cls.items(obj)) if issubclass(cls, dict) else None
     return _rebuild.blank, (cls, args, kwargs), state, items, pairs, setter
 
 
@@ -86,20 +94,19 @@ def _own_dict(obj: Any, converter: Converter) -> Reduction:
 def _exception(error: BaseException, converter: Converter) -> Reduction:
     """Pickle calls the class with `error.args`, which is the message and not what `__init__` takes."""
     cls = type(error)
-    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    builtin = _builtin_base(cls)
     args = builtin.__reduce__(error)[1]
-    with contextlib.suppress(Exception):
-        again = cls(*args).args
-        same = len(again) == len(error.args) and all(a is b for a, b in zip(again, error.args, strict=True))
-        if same and not isinstance(fields(error), tuple):
-            return NotImplemented
     converter.note("exception", error)
     return then(_rebuild.exception, (cls, builtin, args), _rebuild.set_fields, fields(error))
 
 
+def _builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
+
+
 def by_shape(cls: type) -> Conversion | None:
     if issubclass(cls, BaseException):
-        builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+        builtin = _builtin_base(cls)
         constructs = pickles_itself(cls, builtin, ("__init__", "__new__"))
         return _exception if constructs and not pickles_itself(cls, builtin, _REDUCERS) else None
     if pickles_itself(cls, native_base(cls), _REDUCERS):

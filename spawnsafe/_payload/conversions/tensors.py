@@ -69,12 +69,21 @@ def _tensor_subclass(tensor: Any, converter: Converter) -> Reduction:
     return then(_rebuild.tensor_subclass, (cls, rebuild, _with_typed_storage(args)), _rebuild.set_fields, state)
 
 
+def _generator(generator: Any, converter: Converter) -> Reduction:
+    """Its state is a temporary tensor, which torch's launcher frees before the child can open it."""
+    if converter.destination.is_child:
+        converter.note("generator-state", generator)
+    return NotImplemented
+
+
 def by_shape(cls: type) -> Conversion | None:
     torch = sys.modules.get("torch")
     if torch is None:
         return None
     if cls is torch.UntypedStorage:
         return _storage
+    if cls is torch.Generator:
+        return _generator
     if cls in (torch.Tensor, torch.nn.Parameter):
         return _tensor
     if issubclass(cls, torch.nn.Parameter):
