@@ -357,6 +357,13 @@ def tensor_subclass(cls: type, rebuild: Callable[..., Any], args: tuple[Any, ...
     return tensor if type(tensor) is cls else tensor.as_subclass(cls)
 
 
+def meta_view(dtype: Any, size: int, layout: tuple[Any, ...], requires_grad: bool) -> Any:
+    import torch
+
+    whole = torch.empty(size // dtype.itemsize, dtype=dtype, device="meta")
+    return whole.as_strided(*layout).detach().requires_grad_(requires_grad)
+
+
 def script_module(archive: bytes) -> Any:
     import torch
 

@@ -9,6 +9,8 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from spawnsafe._payload import collector
+
 Segments = Sequence[tuple[range, str]]
 
 _attachments: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("attachments")
@@ -40,6 +42,7 @@ def attaching(attachments: Sequence[Any]) -> Iterator[None]:
         _attachments.reset(token)
 
 
+@collector.held_back()
 def load(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
     """Return the root, and the names of the extras that would not load."""
     stream.seek(0)

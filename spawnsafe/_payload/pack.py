@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
 import os
-import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from spawnsafe import _upstream
-from spawnsafe._payload import fast
+from spawnsafe._payload import collector, fast
 from spawnsafe._payload.conversions import find_conversion
 from spawnsafe._payload.converter import Converter, Destination, Note
 from spawnsafe._payload.homes import Homes
@@ -61,7 +58,7 @@ class Packer:
 
     def pack(self, careful: bool = False) -> Payload:
         """Raises nothing for what can't be sent: see the payload's culprits."""
-        with _no_garbage_collection():
+        with collector.held_back():
             if not careful and not fast.can_overflow_stack():
                 with contextlib.suppress(Exception):
                     return self._link_weak_references(careful=False)
@@ -133,20 +130,3 @@ class _FuturePopen:
         return token
 
     DupFd = Descriptor
-
-
-_pausing = threading.Lock()
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """A pass keeps all it makes alive, so collections would scan a growing heap and free nothing."""
-    if not gc.isenabled() or not _pausing.acquire(blocking=False):
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-        _pausing.release()

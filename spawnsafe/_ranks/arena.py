@@ -1,37 +1,48 @@
-"""Many storages in one block of shared memory, for when a descriptor for each would be too many."""
+"""Sharing many storages, for when a descriptor for each would be too many.
+
+They move into one block of shared memory. A torch that can't repoint a storage shares each by file name.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from spawnsafe import _upstream
+from spawnsafe._payload.call import Call
 
 _ALIGNMENT = 64
+_BY_NAME = "by name"
 
 
 def gather(storages: list[Any]) -> None:
-    """Move the storages, in place, into one shared block."""
+    """Move the storages to shared memory, in place."""
+    if not _upstream.can_move_storage():
+        with _sharing_by_name():
+            for storage in storages:
+                _settle(storage.share_memory_(), _BY_NAME)
+        return
     sizes = [storage.nbytes() + -storage.nbytes() % _ALIGNMENT for storage in storages]
     arena, offset = _upstream.new_shared_storage(sum(sizes)), 0
     for storage, size in zip(storages, sizes, strict=True):
         room = arena[offset : offset + storage.nbytes()]
         room.copy_(storage)
         _upstream.move_storage(storage, room)
-        _settle(storage, arena, offset)
+        _settle(storage, (arena, offset))
         offset += size
 
 
 def _piece(arena: Any, offset: int, size: int) -> Any:
-    return _settle(arena[offset : offset + size], arena, offset)
+    return _settle(arena[offset : offset + size], (arena, offset))
 
 
-def _settle(storage: Any, arena: Any, offset: int) -> Any:
-    """torch takes a slice of a shared block for private memory, and would move it out to share it again."""
+def _settle(storage: Any, place: object) -> Any:
+    """Left to itself, torch would share the storage again its own way, and so cut it off from the others."""
     _teach_multiprocessing()
-    vars(storage).update(spawnsafe_place=(arena, offset), is_shared=_yes, share_memory_=weakref.ref(storage))
+    vars(storage).update(spawnsafe_place=place, is_shared=_yes, share_memory_=weakref.ref(storage))
     return storage
 
 
@@ -49,4 +60,22 @@ def _teach_multiprocessing() -> None:
 
 def _reduce(stock: Callable[[Any], Any], storage: Any) -> Any:
     place = vars(storage).get("spawnsafe_place")
-    return stock(storage) if place is None else (_piece, (*place, storage.nbytes()))
+    if place is None:
+        return stock(storage)
+    if place != _BY_NAME:
+        return _piece, (*place, storage.nbytes())
+    with _sharing_by_name():
+        rebuild, args = stock(storage)
+    return _settle, (Call(rebuild, *args), place)
+
+
+@contextlib.contextmanager
+def _sharing_by_name() -> Iterator[None]:
+    from torch import multiprocessing
+
+    before = multiprocessing.get_sharing_strategy()
+    multiprocessing.set_sharing_strategy("file_system")
+    try:
+        yield
+    finally:
+        multiprocessing.set_sharing_strategy(before)

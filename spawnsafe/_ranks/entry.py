@@ -14,6 +14,7 @@ from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spawnsafe import _rebuild, _upstream
+from spawnsafe._payload import collector
 from spawnsafe._ranks import below, failure, inquiry, mark
 from spawnsafe._ranks.failure import Stage
 
@@ -67,7 +68,7 @@ class Rank:
         global current
         current = self
         self._settle_in()
-        with self._reporting(Stage.START):
+        with self._reporting(Stage.START), collector.held_back():
             if self.orders.inherited_setup is not None:
                 self.orders.inherited_setup()
             if isinstance(cargo := self.orders.cargo, Job):

@@ -8,11 +8,9 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterator
 from multiprocessing import reduction
 from typing import IO, TYPE_CHECKING, Any
 
-from spawnsafe import _upstream
 from spawnsafe._payload import load, parcel
 from spawnsafe._payload.call import Call
 from spawnsafe._ranks import arena
@@ -24,24 +22,16 @@ if TYPE_CHECKING:
 _FORKSERVER_STORAGES = 200
 
 
-def share(payload: Payload, nprocs: int, start_method: str) -> bool:
-    """Move the payload's CPU storages to shared memory, or leave that to torch's reducer.
-
-    Return whether they have to be sent by file name, which is how an older torch does without descriptors.
-    """
+def share(payload: Payload, nprocs: int, start_method: str) -> None:
+    """Move the payload's CPU storages to shared memory, or leave that to torch's reducer."""
     from spawnsafe._preflight import room
 
     storages = room.unshared(payload)
-    crowded = room.is_crowded(storages, nprocs) or (
-        start_method == "forkserver" and len(storages) > _FORKSERVER_STORAGES
-    )
-    if crowded and _upstream.can_move_storage():
+    if room.is_crowded(storages, nprocs) or (start_method == "forkserver" and len(storages) > _FORKSERVER_STORAGES):
         arena.gather(storages)
     elif start_method == "fork":
-        with _sharing_by_name(crowded):
-            for storage in storages:
-                storage.share_memory_()
-    return crowded and not _upstream.can_move_storage()
+        for storage in storages:
+            storage.share_memory_()
 
 
 class Shipment:
@@ -54,7 +44,8 @@ class Shipment:
         self._file = _anonymous_file()
         try:
             self._attachments = parcel.write(payload, self._file, copy_storages=copies)
-            self._by_name = not copies and share(payload, nprocs, start_method)
+            if not copies:
+                share(payload, nprocs, start_method)
         except BaseException:
             self.close()
             raise
@@ -63,8 +54,7 @@ class Shipment:
         # Once for each process: CUDA memory and named shared memory count their references by the dump.
         descriptors = {token: reduction.DupFd(file.fileno()) for token, file in self._descriptors.items()}
         attachments = [_for_one_process(thing) for thing in self._attachments]
-        with _sharing_by_name(self._by_name):
-            manifest = reduction.ForkingPickler.dumps((self._segments, attachments, descriptors))
+        manifest = reduction.ForkingPickler.dumps((self._segments, attachments, descriptors))
         span = parcel.append(self._file, manifest)
         self._file.flush()
         return Delivery, (reduction.DupFd(self._file.fileno()), span)
@@ -125,20 +115,6 @@ def _for_one_process(attachment: Any) -> Any:
 
 def _storage_of(tensor: Any) -> Any:
     return tensor.untyped_storage()
-
-
-@contextlib.contextmanager
-def _sharing_by_name(wanted: bool) -> Iterator[None]:
-    if not wanted:
-        yield
-        return
-    sharing = sys.modules["torch"].multiprocessing
-    before = sharing.get_sharing_strategy()
-    sharing.set_sharing_strategy("file_system")
-    try:
-        yield
-    finally:
-        sharing.set_sharing_strategy(before)
 
 
 def _anonymous_file() -> IO[bytes]:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from spawnsafe import _upstream
 from spawnsafe._fork import child, process
+from spawnsafe._payload import collector
 from spawnsafe._ranks.preload import is_users_own
 
 DESCRIPTORS_PER_MESSAGE = 200
@@ -43,12 +44,12 @@ def main(descriptor: int) -> None:
     link, parent = connection.Connection(descriptor), os.getppid()
     interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent and the ranks
     before = dict(os.environ)
-    with _upstream.recording_variables() as variables:
+    with _upstream.recording_variables() as variables, collector.held_back():
         spoiled = _preload(link.recv())
+        gc.freeze()  # or each rank's first collection would copy every page
     set_by_imports = dict(os.environ.items() - before.items())
     sys.stdout.flush()
     link.send(Greeting(spoiled, variables, set(sys.modules)))
-    gc.freeze()  # or each rank's first collection would copy every page
     forked = None if spoiled else _serve(link, parent)
     if forked is None:
         _upstream.run_exit_handlers()
@@ -68,7 +69,7 @@ def _preload(names: list[str]) -> str | None:
             continue
         with contextlib.suppress(Exception):  # a rank that needs it will meet the error, and report it
             importlib.import_module(name)
-        if blockers := process.blockers():
+        if blockers := process.blockers(asked_for=True):
             return f"importing {name} leaves {blockers[0].path}, which rules out fork"
         if mine := set(filter(is_users_own, list(sys.modules))) - own:
             return f"importing {name} imports {min(mine)}, which is not installed and so may change"

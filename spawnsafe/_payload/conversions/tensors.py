@@ -37,8 +37,13 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
     if type(tensor) is torch.nn.Parameter:
         torch.utils.hooks.warn_if_has_hooks(tensor)
         function, args = _rebuild.parameter, (type(tensor), tensor.data, tensor.requires_grad)
-    elif tensor.is_meta and converter.destination.has_attachments:
-        function, args = converter.dispatch_table[torch.Tensor](tensor.detach().requires_grad_(tensor.requires_grad))
+    elif tensor.is_meta and tensor.storage_offset() and converter.destination.has_attachments:
+        # Plain pickle forgets the offset, which torch's launcher keeps.
+        layout = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        function, args = (
+            _rebuild.meta_view,
+            (tensor.dtype, tensor.untyped_storage().nbytes(), layout, tensor.requires_grad),
+        )
     else:
         function, args = _upstream.reduce_tensor_data(tensor)
         args = _with_typed_storage(args)
