@@ -9,6 +9,7 @@ from __future__ import annotations
 import typing as _typing
 import warnings as _warnings
 
+from spawnsafe._payload import collector as _collector
 from spawnsafe._preflight.report import Finding, PreflightError, Report, SpawnSafeWarning
 
 if _typing.TYPE_CHECKING:
@@ -61,7 +62,8 @@ def spawn(
         ProcessRaisedException, ProcessExitedException: torch's, for the rank that failed first.
         TimeoutError: `timeout` has passed. The message has each rank's stack.
     """
-    from spawnsafe import _arguments, _torch_launch
+    with _collector.held_back():  # or these few imports set off a scan of all that torch has made
+        from spawnsafe import _arguments, _torch_launch
 
     if _arguments.start_method(start_method) != "spawn":
         message = f"spawn() always spawns; for start_method={start_method!r}, call start_processes()"

@@ -157,6 +157,28 @@ def test_what_works_under_torch_means_the_same(programs):
     """)
 
 
+def test_what_an_import_binds_indirectly_is_not_sent(programs):
+    programs.write("settings.py", "FEED = (x for x in [1])")
+    script = """
+        import sqlite3, spawnsafe
+        from settings import *
+
+        def connect():
+            global database
+            database = sqlite3.connect(":memory:")
+
+        connect()
+
+        def work(rank):
+            return next(FEED), database.total_changes, late
+
+        if __name__ == "__main__":
+            late = 2
+            assert spawnsafe.run(work, warm=True) == [(1, 0, 2)]
+    """
+    assert "SpawnSafeWarning" not in programs.script(script).err
+
+
 def test_guards_that_only_running_can_tell(programs):
     programs.write("runner.py", "def main(function):\n    if function.__module__ == '__main__':\n        function()\n")
     programs.script("""

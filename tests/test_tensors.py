@@ -140,6 +140,23 @@ def test_rewritten_modules_train_their_shared_weights(kind):
     assert model(torch.ones(3)).sum().item() == pytest.approx(after)
 
 
+def test_local_autograd_function_and_module():
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return -gradient
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return Reverse.apply(super().forward(x))
+
+    assert in_rank(lambda net: torch.autograd.grad(net(torch.ones(1)), net.bias)[0].item(), Net(1, 1)) == -1
+
+
 def test_parametrization_can_be_removed_in_the_rank():
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
     assert in_rank(lambda m: type(nn.utils.parametrize.remove_parametrizations(m, "weight")), layer) is nn.Linear

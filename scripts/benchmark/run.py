@@ -85,11 +85,11 @@ def shown(value: float, metric: str) -> str:
     return f"{value / scale:,.0f} {unit}" if value / scale >= 100 else f"{value / scale:.3g} {unit}"
 
 
-def compare(rounds: int) -> Figures:
-    runs = [(row.work, launcher) for row in COMPARISON for launcher in (*row.peers, row.ours)]
+def compare(rows: list[Row], rounds: int) -> Figures:
+    runs = [(row.work, launcher) for row in rows for launcher in (*row.peers, row.ours)]
     figures = medians(runs, rounds)
     print("| Work | torch | cloudpickle | spawnsafe | torch / spawnsafe |\n|---|---|---|---|---|")
-    for row in COMPARISON:
+    for row in rows:
         values = {launcher: figures[row.work, launcher][row.metric] for launcher in (*row.peers, row.ours)}
         cells = [
             shown(values[name], row.metric) if name in values else "" for name in ("torch", "cloudpickle", row.ours)
@@ -110,7 +110,9 @@ def growth(rounds: int) -> None:
 def plot(figures: Figures, path: Path) -> None:
     from matplotlib import pyplot
 
-    rows = [row for row in COMPARISON if row.metric == "time" and len(row.peers) == 2][::-1]
+    rows = [
+        row for row in COMPARISON if row.metric == "time" and len(row.peers) == 2 and (row.work, row.ours) in figures
+    ][::-1]
     figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
     for offset, name, colour in (
         (0.27, "torch", "#777777"),
@@ -132,10 +134,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["compare", "growth"])
+    parser.add_argument("--rows", default="", metavar="TEXT", help="compare only the rows whose title has this text")
     parser.add_argument("--plot", type=Path, help="draw the comparison into this file; needs matplotlib")
     options = parser.parse_args()
     if options.only != "growth":
-        figures = compare(options.rounds)
+        figures = compare([row for row in COMPARISON if options.rows in row.title], options.rounds)
         if options.plot:
             plot(figures, options.plot)
     if options.only != "compare":

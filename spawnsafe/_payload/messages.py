@@ -14,6 +14,9 @@ from spawnsafe._payload.call import Reduction
 from spawnsafe._payload.conversions import CODE_CONVERSIONS, find_code_conversion
 from spawnsafe._payload.converter import Converter, Destination
 from spawnsafe._payload.homes import Homes
+from spawnsafe._rebuild import MAIN_NAMES
+
+_TWIN = Homes.of_a_twin()
 
 
 class _MessagePickler(ForkingPickler):
@@ -23,6 +26,9 @@ class _MessagePickler(ForkingPickler):
     def reducer_override(self, obj: Any) -> Reduction:
         cls = type(obj)
         if cls not in CODE_CONVERSIONS and not issubclass(cls, type):
+            return NotImplemented
+        # Every batch from a DataLoader names a few of torch's functions, so those get a short cut.
+        if getattr(obj, "__module__", "__main__") not in MAIN_NAMES and self.homes.has(obj):
             return NotImplemented
         if self.converter is None:
             self.converter = Converter(Destination.MESSAGE, self.homes, find_code_conversion)
@@ -37,7 +43,7 @@ def dumps(obj: Any, protocol: int | None, children: Homes | None) -> memoryview:
     if children is not None:
         with contextlib.suppress(Exception):
             return _dumps(obj, protocol, children)
-    return _dumps(obj, protocol, Homes.of_a_twin())
+    return _dumps(obj, protocol, _TWIN)
 
 
 def _dumps(obj: Any, protocol: int | None, homes: Homes) -> memoryview:

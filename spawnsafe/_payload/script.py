@@ -35,7 +35,8 @@ class Script:
 
     def binds(self, name: str) -> bool:
         """Whether an import is sure to bind the name."""
-        return name in self.on_import or name.startswith("__") or not self.readable
+        from_star_import = "*" in self.on_import and name not in self.under_guard and name not in self.setters
+        return name in self.on_import or from_star_import or name.startswith("__") or not self.readable
 
     def is_guarded(self, code: types.CodeType) -> bool:
         generated = code.co_filename.startswith("<")  # such as a dataclass's methods
@@ -73,8 +74,9 @@ def reimportable(or_unguarded: bool = False) -> Script | None:
     if not or_unguarded and guard.surely_launches_on_import(tree, frames):
         return None
     script = Script(path, module)
-    _survey(script, tree.body, launch_line=frames[0].f_lineno if frames else 0)
-    _find_setters(script, tree)
+    launch_line = frames[0].f_lineno if frames else 0
+    _survey(script, tree.body, launch_line)
+    _find_setters(script, tree, launch_line)
     return script
 
 
@@ -115,20 +117,23 @@ def _record_import(script: Script, statement: ast.stmt) -> None:
     script.on_import |= names
 
 
-def _find_setters(script: Script, tree: ast.Module) -> None:
+def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:
     called_on_import = {
         node.func.id
         for statement in tree.body
         for node in _in_scope(statement)
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-        if not any(node.lineno in lines for lines in script.guarded_lines)
+        if node.lineno != launch_line and not any(node.lineno in lines for lines in script.guarded_lines)
     }
     for function in ast.walk(tree):
         if isinstance(function, _FUNCTIONS):
             nodes = [node for statement in function.body for node in _in_scope(statement)]
             declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
             for name in declared and declared.intersection(n for part in function.body for n in _bound(part)):
-                if function.name not in called_on_import:
+                if function.name in called_on_import:
+                    script.on_import.add(name)
+                    script.literals.pop(name, None)
+                else:
                     script.setters.setdefault(name, set()).add(function.name)
 
 

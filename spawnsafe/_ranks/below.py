@@ -6,12 +6,13 @@ Every rank installs this and few use it, so the picklers are imported on first u
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import TYPE_CHECKING, Any
 
-from spawnsafe import _rebuild, _upstream
+from spawnsafe import _upstream
+from spawnsafe._payload import collector
+from spawnsafe._ranks.preparation import import_main, main_script_import
 
 if TYPE_CHECKING:
     from spawnsafe._payload.homes import Homes
@@ -62,6 +63,7 @@ def _dumps(cls: type, obj: Any, protocol: int | None = None) -> memoryview:
     return messages.dumps(obj, protocol, children)
 
 
+@collector.held_back()
 def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
     from spawnsafe._payload import script
     from spawnsafe._payload.call import labelled
@@ -70,7 +72,6 @@ def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
     from spawnsafe._payload.pack import Packer
     from spawnsafe._preflight.report import PreflightError, warn
     from spawnsafe._preflight.survey import survey
-    from spawnsafe._ranks.preparation import main_script_import
     from spawnsafe._ranks.shipment import Shipment
 
     global children
@@ -82,17 +83,18 @@ def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
     shipment = Shipment(payload, 1, method)
     try:
         warn(report)
-        arguments = (shipment, homes.script is not None, inherited_setup)
-        with main_script_import(homes.script is not None):
+        arguments = (shipment, homes.script.preparation() if homes.script else {}, inherited_setup)
+        # A fork server imports the script once for all its children, which is worth keeping.
+        with main_script_import(method == "forkserver" and homes.script is not None):
             return popen(_upstream.Envelope(process.name, lambda: (_arrive, arguments)))
     finally:
         shipment.close()
 
 
-def _arrive(delivery: Delivery, has_script: bool, setup: Callable[[], None] | None) -> Any:
+@collector.held_back()
+def _arrive(delivery: Delivery, script: dict[str, str], setup: Callable[[], None] | None) -> Any:
     (setup or install)()
-    if not has_script:
-        _rebuild.vacant_main.append(sys.modules["__main__"])
+    import_main(script)
     process, left_out = delivery.open().load()
     if left_out:
         from spawnsafe._preflight import findings, report

@@ -10,12 +10,11 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from spawnsafe import _rebuild, _upstream
+from spawnsafe import _upstream
 from spawnsafe._payload import collector
-from spawnsafe._ranks import below, failure, inquiry, mark
+from spawnsafe._ranks import below, failure, inquiry, mark, preparation
 from spawnsafe._ranks.failure import Stage
 
 if TYPE_CHECKING:
@@ -74,10 +73,7 @@ class Rank:
             if isinstance(cargo := self.orders.cargo, Job):
                 self.job = cargo
                 return self._report_loaded([])
-            if self.orders.script:
-                spawn.prepare(self.orders.script)
-            elif _upstream.is_bootstrapping():
-                _rebuild.vacant_main.append(sys.modules["__main__"])
+            preparation.import_main(self.orders.script)
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables
 
             opened = cargo.open()

@@ -1,4 +1,4 @@
-"""Keeps multiprocessing from importing the main script in a child that it is starting."""
+"""Takes the import of the main script out of multiprocessing's hands, and does it when we choose."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from multiprocessing import spawn
 from typing import Any
 
-from spawnsafe import _upstream
+from spawnsafe import _rebuild, _upstream
 
 _patching = threading.RLock()
 
@@ -46,3 +46,11 @@ def main_script_import(wanted: bool) -> Iterator[None]:
             yield
         finally:
             spawn.get_preparation_data = stock
+
+
+def import_main(script: dict[str, str]) -> None:
+    """In the child. Without a script, its empty `__main__` is left for the sender's code to move into."""
+    if script:
+        spawn.prepare(script)
+    elif _upstream.is_bootstrapping():
+        _rebuild.vacant_main.append(sys.modules["__main__"])
