@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from spawnsafe import _rebuild, _upstream
@@ -33,6 +34,8 @@ def _with_typed_storage(args: tuple[Any, ...]) -> tuple[Any, ...]:
 def _tensor(tensor: Any, converter: Converter) -> Reduction:
     """A plain Tensor or Parameter, whose attributes torch's launcher would drop."""
     torch = sys.modules["torch"]
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
     _note_lost_history(tensor, converter)
     if type(tensor) is torch.nn.Parameter:
         torch.utils.hooks.warn_if_has_hooks(tensor)
