@@ -21,7 +21,7 @@ class Advice(NamedTuple):
 CULPRITS = {
     "generator": Advice(
         "A generator or coroutine is a paused frame, which only this process can resume.",
-        "Pass what makes it, and call that in the rank: {name} = make_{name}()\nOr pass its items: list({name})",
+        "Keep what makes it, and call that where it is used: {name} = make_{name}()\nOr keep its items: list({name})",
     ),
     "held-lock": Advice(
         "The lock is held, and nothing in a rank would ever release a copy.",
@@ -46,7 +46,7 @@ CULPRITS = {
     ),
     "connection": Advice(
         "A connection has state, here and at its other end, that two processes can't both keep.",
-        "Connect in the rank, on first use, and leave it out here:\n{drop}",
+        "Leave it out, and connect on first use:\n{drop}\nif self.{name} is None: self.{name} = connect(...)",
     ),
     "pointer": Advice(
         "It points into this process's memory.",
@@ -115,7 +115,7 @@ HAZARDS = {
     ),
     "opaque-object": Advice(
         "This native object may be what holds {detail}, which forked ranks would share.",
-        "Make it inside fn, or close what is open before the launch.",
+        "Make it inside fn. If that descriptor is something else's, closing it before the launch is enough.",
     ),
 }
 

@@ -112,7 +112,8 @@ def _finding(sighting: Sighting) -> Finding:
         owner = type(trail.parent.obj).__name__
         drop = f"def __getstate__(self): return {{**vars(self), {name!r}: None}}  # in class {owner}"
     else:
-        drop = "def fn(rank, settings): value = make(settings)  # in place of passing it"
+        drop = "value = make(settings)  # where it is used; keep only the settings here"
+        fix = "\n".join(line for line in fix.splitlines() if "self.{name}" not in line)
     return Finding(
         kind=kind,
         path=sighting.name or (paths.path(trail) if trail else _UNKNOWN_PLACE),
