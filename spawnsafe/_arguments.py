@@ -11,8 +11,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from spawnsafe import _options
-from spawnsafe._payload.conversions.inspection import definer
-from spawnsafe._ranks.entry import Job
+from spawnsafe._payload.inspection import definer
+from spawnsafe._ranks.inside.orders import Job
 
 
 def job(launcher: str, fn: Any, args: Any, kwargs: Any) -> Job:

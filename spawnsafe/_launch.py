@@ -20,11 +20,14 @@ from spawnsafe._preflight import checked, findings
 from spawnsafe._preflight.progress import Progress
 from spawnsafe._preflight.report import PreflightError, Report, warn
 from spawnsafe._preflight.survey import packer_for, survey
-from spawnsafe._ranks import below, trial, warm
-from spawnsafe._ranks.entry import Job, Orders
-from spawnsafe._ranks.failure import Stage
-from spawnsafe._ranks.shipment import Shipment, share
-from spawnsafe._ranks.supervisor import Supervisor
+from spawnsafe._ranks import trial
+from spawnsafe._ranks.inside import below
+from spawnsafe._ranks.inside.orders import Job, Orders
+from spawnsafe._ranks.supervision import unattended
+from spawnsafe._ranks.supervision.supervisor import Supervisor
+from spawnsafe._ranks.transport.failure import Stage
+from spawnsafe._ranks.transport.shipment import Shipment, share
+from spawnsafe._ranks.warm import helpers
 
 
 @dataclass
@@ -57,12 +60,11 @@ class Launch:
         progress.step("packed", report)
         below.children = packer.homes
 
-        with warm.helper_if(self.options.warm and self.start_method == "spawn", packer.homes, report) as helper:
+        with helpers.helper_if(self.options.warm and self.start_method == "spawn", packer.homes, report) as helper:
             shipment = Shipment(payload, self.nprocs, self.start_method)
             if self.start_method == "fork":
                 report.warnings += fallback.hazards(None, self.nprocs)
-            imports = script.preparation() if script and self.start_method != "fork" else {}
-            ranks = self._start(Orders(shipment, imports), self.start_method, helper)
+            ranks = self._start(Orders(shipment, packer.homes.script_import()), self.start_method, helper)
         del payload, shipment
         progress.step("shipped and started")
 
@@ -94,7 +96,8 @@ class Launch:
         warn(report)  # before the fork: these ranks wait for nobody
         return self._go(self._start(Orders(self.job, look_spawned=look_spawned), "fork"), Report())
 
-    def _start(self, orders: Orders, start_method: str, helper: warm.Helper | None = None) -> Supervisor:
+    def _start(self, orders: Orders, start_method: str, helper: helpers.Helper | None = None) -> Supervisor:
+        unattended.release_finished()
         orders = dataclasses.replace(orders, keep_results=self.keep_results)
         ranks = self.make_ranks(orders, self.options, start_method, helper)
         with ranks.attended():

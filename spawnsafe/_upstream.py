@@ -7,6 +7,7 @@ Imports are local: this module is loaded by processes that never need torch.
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import gc
 import pickle
 import sys
@@ -18,6 +19,7 @@ from typing import Any
 # --- The standard library ---
 
 PythonUnpickler: Any = pickle._Unpickler
+NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 # Bits of `type.__flags__`. A class statement makes a heap type that is not immutable.
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 NOT_INSTANTIABLE_TYPE = 1 << 7
@@ -27,9 +29,29 @@ def thread_target(thread: Any) -> Any:
     return getattr(thread, "_target", None)
 
 
-def slot_names(cls: type) -> list[str]:
-    import copyreg
+def main_thread_frame() -> types.FrameType | None:
+    import threading
 
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def ctypes_data_type() -> type:
+    """The base of all ctypes data."""
+    import ctypes
+
+    return ctypes.c_int.__mro__[2]
+
+
+def weak_method_callback(reference: Any) -> Any:
+    """The callback that a WeakMethod was given, which it keeps inside one of its own."""
+    return _closure(reference.__callback__)["callback"].cell_contents
+
+
+def _closure(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def slot_names(cls: type) -> list[str]:
     return copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
 
@@ -89,33 +111,6 @@ def run_exit_handlers() -> None:
     util._exit_function()  # type: ignore[attr-defined]
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-
-
-@contextlib.contextmanager
-def recording_variables() -> Iterator[set[str]]:
-    """Collect the environment variables that Python code asks for by name. A scan of them all doesn't count."""
-    import os
-
-    names: set[str] = set()
-    scanned = None
-    environ: Any = os._Environ
-    lookup, scan = environ.__getitem__, environ.__iter__
-
-    def recording_lookup(self: Any, name: Any) -> Any:
-        if scanned is None or not any(name is key for key in scanned):
-            names.add(os.fsdecode(name))
-        return lookup(self, name)
-
-    def recording_scan(self: Any) -> Iterator[Any]:
-        nonlocal scanned
-        scanned = list(scan(self))
-        return iter(scanned)
-
-    environ.__getitem__, environ.__iter__ = recording_lookup, recording_scan
-    try:
-        yield names
-    finally:
-        environ.__getitem__, environ.__iter__ = lookup, scan
 
 
 def disown_finalizers() -> None:
@@ -179,6 +174,13 @@ class Envelope:
 def process_settings(process: Any) -> dict[str, Any]:
     """What a process hands down to its children, among it "semprefix" and "tempdir"."""
     return process._config
+
+
+def original_directory() -> str:
+    """The working directory when multiprocessing was imported, against which it resolves the script's path."""
+    from multiprocessing import process
+
+    return process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
 
 
 def is_bootstrapping() -> bool:
@@ -373,7 +375,7 @@ def compiled_parts(function: types.FunctionType) -> tuple[Any, Any] | None:
     """The context that `torch.compile` or `torch.compiler.disable` wrapped a callable in, and the callable."""
     if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
         return None
-    cell = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)).get("self")
+    cell = _closure(function).get("self")
     original = vars(function).get("_torchdynamo_orig_callable")
     return None if cell is None or original is None else (cell.cell_contents, original)
 

@@ -11,7 +11,7 @@ from spawnsafe import _arguments, _options, _upstream
 from spawnsafe._launch import Launch
 from spawnsafe._preflight import checked
 from spawnsafe._preflight.report import Finding, Report
-from spawnsafe._ranks.entry import Job
+from spawnsafe._ranks.inside.orders import Job
 
 # torch_xla decides the number of processes. This is for judging the room, and is the most chips on a host.
 _MOST_PROCESSES = 8

@@ -57,10 +57,15 @@ def chain(wrap, depth=DEPTH):
     return node
 
 
-@pytest.mark.parametrize("kind", CHAINS)
-def test_chains(kind):
+@pytest.mark.parametrize(
+    ("kind", "depth"),
+    [
+        *((kind, 8_000 if kind == "closures" else DEPTH) for kind in CHAINS),
+        pytest.param("instances", 1_000_000, marks=pytest.mark.large),
+    ],
+)
+def test_chains(kind, depth):
     wrap, unwrap = CHAINS[kind]
-    depth = 8_000 if kind == "closures" else DEPTH
     limit = sys.getrecursionlimit()
 
     def length(node):

@@ -301,3 +301,10 @@ def test_the_memory_limit_of_a_control_group_counts(tmp_path, membership, job, l
         (group / limit).write_text(value)
         (group / "memory.stat").write_text(usage)
     assert quota.free_memory(tmp_path / "membership", tmp_path) == 600
+
+
+def test_a_culprit_that_also_rules_out_fork_has_one_path(tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        report = spawnsafe.check(lambda rank: log, load=False)
+    (culprit,) = report.culprits
+    assert [blocker.path for blocker in report.fork_blockers if blocker.kind == "inherited-file"] == [culprit.path]

@@ -28,8 +28,9 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
 
 import spawnsafe
-from spawnsafe._ranks import entry, family, postmortem, starter
-from spawnsafe._ranks.torch_ranks import TorchRanks
+from spawnsafe._ranks.custody import family
+from spawnsafe._ranks.inside import entry
+from spawnsafe._ranks.supervision import inquest, postmortem, starter, supervisor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look at /proc and /dev/shm")
 FOR_GOOD = 600
@@ -108,7 +109,7 @@ def test_a_rank_stuck_in_its_finally_block_still_shows_its_exception(tmp_path, m
             dist.destroy_process_group()
             time.sleep(FOR_GOOD)
 
-    monkeypatch.setattr(TorchRanks, "settling_time", 0.5)
+    monkeypatch.setattr(inquest, "_TIME_TO_SETTLE", 0.5)
     error = failure_of(work, nprocs=2)
     assert "Rank 1 was in an `except` or `finally` block" in notes(error) and "ValueError: bad batch" in notes(error)
 
@@ -232,7 +233,7 @@ def test_exit_codes(monkeypatch):
 
     assert spawnsafe.run(lambda rank: sys.exit([0, None][rank]), nprocs=2) == [None, None]
     assert failure_of(lambda rank: sys.exit(""), expected=ProcessExitedException).exit_code == 1
-    monkeypatch.setattr(TorchRanks, "settling_time", 0.2)
+    monkeypatch.setattr(inquest, "_TIME_TO_SETTLE", 0.2)
     assert failure_of(exits_but_lingers, expected=ProcessExitedException).exit_code == 3
 
 
@@ -596,3 +597,24 @@ def test_a_result_of_a_gigabyte():
 def test_a_result_that_cannot_be_sent_is_named():
     error = failure_of(lambda rank: {"batches": (n for n in ())})
     assert "result['batches'] (generator)" in str(error)
+
+
+def test_a_stalled_load_names_the_ranks_it_waits_for(tmp_path, monkeypatch, caplog):
+    said = tmp_path / "said"
+
+    def hold_up_rank_1():
+        if entry.current.index == 1:
+            wait_until(said.exists)
+
+    class Slow:
+        def __reduce__(self):
+            return hold_up_rank_1, ()
+
+    def let_it_go(record):
+        if record.getMessage() == "spawnsafe: still waiting for rank 1 to load":
+            said.touch()
+        return True
+
+    monkeypatch.setattr(supervisor, "_STALL", 0.2)
+    monkeypatch.setattr(caplog.handler, "filters", [let_it_go])
+    assert spawnsafe.run(lambda rank, slow: said.exists(), (Slow(),), nprocs=2) == [True, True]

@@ -3,6 +3,7 @@
 import abc
 import ast
 import collections
+import ctypes
 import dataclasses
 import enum
 import functools
@@ -14,6 +15,7 @@ import pickle
 import queue
 import threading
 import types
+import weakref
 from multiprocessing import connection, context, reduction, resource_sharer, resource_tracker
 
 import pytest
@@ -42,6 +44,11 @@ def test_types_and_pickle():
     assert int.__flags__ & _upstream.IMMUTABLE_TYPE and not Slotted.__flags__ & _upstream.IMMUTABLE_TYPE
     assert type(iter(())).__flags__ & _upstream.NOT_INSTANTIABLE_TYPE
     assert type(functools.cache(print)) is _upstream.lru_cache_type()
+    assert Slotted().__reduce_ex__(4)[0] is _upstream.NEW_OBJECT
+    assert all(issubclass(cls, _upstream.ctypes_data_type()) for cls in (ctypes.Structure, ctypes.c_char * 2))
+    assert not issubclass(int, _upstream.ctypes_data_type())
+    holder = collections.UserDict()
+    assert _upstream.weak_method_callback(weakref.WeakMethod(holder.copy, print)) is print
     unpickler = _upstream.PythonUnpickler(io.BytesIO(pickle.dumps(["a"], 4)))
     assert unpickler.load() == unpickler.memo[0] and pickle.REDUCE[0] in unpickler.dispatch and unpickler.stack == []
 
@@ -68,13 +75,11 @@ def test_what_only_the_collector_sees(tmp_path):
                 assert _upstream.newline_argument(file) == newline
 
 
-def test_threads_and_environment():
+def test_threads():
     with (lock := threading.RLock()):
         assert _upstream.owns_rlock(lock)
     assert not _upstream.owns_rlock(lock) and _upstream.thread_target(threading.Thread(target=print)) is print
-    with _upstream.recording_variables() as names:
-        os.environ.copy(), os.getenv("ASKED_FOR")
-    assert names == {"ASKED_FOR"}
+    assert _upstream.main_thread_frame().f_back is inspect.currentframe()
 
 
 def test_exit_handlers(programs):
@@ -114,7 +119,7 @@ def test_multiprocessing_threads():
 def test_starting_a_process(programs):
     assert isinstance(vars(context.SpawnProcess)[_upstream.POPEN_HOOK], staticmethod)
     programs.script("""
-        import multiprocessing, sys
+        import multiprocessing, os, sys
         from multiprocessing import context, spawn
         from spawnsafe import _upstream
 
@@ -132,6 +137,7 @@ def test_starting_a_process(programs):
             __spec__ = multiprocessing.__spec__
             assert _upstream.MAIN_FROM_NAME in spawn.get_preparation_data("name")
             __spec__ = None
+            assert _upstream.original_directory() == os.getcwd()
             process = context.SpawnProcess(target=child)
             envelope = _upstream.Envelope("name", lambda: (next, (iter([process]),)))
             popen = getattr(context.SpawnProcess, _upstream.POPEN_HOOK)(envelope)

@@ -8,9 +8,11 @@ import sys
 import numpy as np
 import psutil
 import torch
-from harness import in_rank
+from harness import fail_on_leaks, in_rank
 
 import spawnsafe
+from spawnsafe._ranks.custody import family
+from spawnsafe._ranks.warm import variables
 
 
 def test_rank_gets_this_launchs_surroundings(tmp_path, monkeypatch, capfd):
@@ -86,4 +88,10 @@ def test_helper_ends_with_a_parent_that_is_killed(programs):
         helper = psutil.Process(int(parent.stdout.readline()))
         assert helper.ppid() == parent.pid
         parent.kill()
-    # The fixture fails the test if the helper stays.
+    fail_on_leaks(lambda: [helper] * family.is_alive(helper))
+
+
+def test_a_scan_of_the_environment_does_not_count_as_reading_it():
+    with variables.recording() as names:
+        os.environ.copy(), os.getenv("ASKED_FOR")
+    assert names == {"ASKED_FOR"}

@@ -15,7 +15,8 @@ import psutil
 from spawnsafe._options import CHECK_VARIABLE
 from spawnsafe._preflight import checked
 from spawnsafe._preflight.report import Report
-from spawnsafe._ranks import family, mark, postmortem
+from spawnsafe._ranks.custody import family, mark
+from spawnsafe._ranks.supervision import postmortem
 
 WOULD_RUN, WOULD_NOT_RUN, NO_LAUNCH = 0, 1, 2
 # Once it has reported, the program gets this long to run its `finally` blocks and leave.

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import gc
 import io
 import logging
@@ -28,8 +27,8 @@ from typing import Any
 
 from spawnsafe import _upstream
 from spawnsafe._payload.conversions import files, processes, threads
-from spawnsafe._payload.conversions.inspection import instance_dict, native_base
-from spawnsafe._payload.homes import namespace_of, resolves
+from spawnsafe._payload.homes import resolves
+from spawnsafe._payload.inspection import closure_variables, instance_dict, namespace_of, native_base
 from spawnsafe._payload.trail import Trail, Via
 from spawnsafe._rebuild import MAIN_NAMES
 
@@ -43,7 +42,7 @@ _STOPS = (
     multiprocessing.queues.SimpleQueue,
     multiprocessing.sharedctypes.SynchronizedBase,
     multiprocessing.synchronize.SemLock,
-    *ctypes.c_int.__mro__[2:3],  # the base of all ctypes data
+    _upstream.ctypes_data_type(),
 )
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), types.CodeType})
 # The parts of the standard library whose native objects hold a descriptor. The rest hold only memory.
@@ -165,9 +164,7 @@ def _edges(obj: Any) -> Iterator[Edge]:
         yield from ((Via.ITEM, index, item) for index, item in enumerate(obj))
         return
     elif cls is types.FunctionType:
-        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                yield Via.LABEL, f"<closure variable {name}>", cell.cell_contents
+        yield from ((Via.LABEL, label, value) for _, label, value in closure_variables(obj))
     elif (frame := _frame(obj)) is not None:
         yield from ((Via.LABEL, f"<local {name}>", value) for name, value in list(frame.f_locals.items()))
     elif issubclass(cls, weakref.ref):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spawnsafe import _upstream
+from spawnsafe._payload.inspection import namespace_of
 from spawnsafe._preflight.report import Finding, Report, SpawnSafeWarning, warn
 
 # What has been called unrecognised. It is in the environment so that the ranks don't say it again.
@@ -33,7 +34,7 @@ def switch_off() -> None:
     while _replaced:
         _swap(*_replaced.pop())
     if _below_was_on:
-        from spawnsafe._ranks import below
+        from spawnsafe._ranks.inside import below
 
         below.inherited_setup = None
         if not _below_was_on.pop():  # a rank keeps what it had without the opt-in
@@ -47,11 +48,9 @@ def apply(name: str, module: types.ModuleType) -> None:
 
 def _swap(name: str, old: Any, new: Any) -> None:
     """In every module that has it under its own name, as after `from torch import save`."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), types.ModuleType):
-            namespace = object.__getattribute__(module, "__dict__")  # without waking a lazy module
-            if namespace.get(name) is old:
-                namespace[name] = new
+    for namespace in map(namespace_of, list(sys.modules.values())):
+        if namespace.get(name) is old:
+            namespace[name] = new
 
 
 def _replace(module: types.ModuleType, name: str, leading: str, call: Callable[..., Any]) -> None:
@@ -147,7 +146,7 @@ def _save(stock: Any, /, obj: object, f: Any, **options: Any) -> None:
 
 
 def _patch_process_starts(module: types.ModuleType) -> None:
-    from spawnsafe._ranks import below
+    from spawnsafe._ranks.inside import below
 
     if not _below_was_on:
         _below_was_on.append(below.is_installed())

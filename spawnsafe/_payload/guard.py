@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import itertools
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from spawnsafe import _upstream
 
 _CONDITIONAL = (ast.If, ast.IfExp, ast.While, ast.Match, ast.BoolOp)
 # Any way for a script to tell that it runs in a child goes through one of these names.
@@ -40,7 +41,7 @@ class Place(NamedTuple):
 def main_thread_frames() -> list[Place]:
     """The main thread's stack from the innermost module that runs as `__main__`, outermost first."""
     places = []
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = _upstream.main_thread_frame()
     while frame is not None:
         places.append(Place(frame.f_globals, frame.f_lineno))
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":

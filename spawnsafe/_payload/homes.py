@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe import _upstream
+from spawnsafe._payload.inspection import namespace_of
 from spawnsafe._payload.script import Script
 from spawnsafe._rebuild import MAIN_NAMES
 
@@ -29,6 +30,13 @@ class Homes:
     def of_a_twin(cls) -> Homes:
         """For a receiver that has every name that this process has, which is what plain pickle assumes."""
         return cls(None, trusting=True, trusts_main=True)
+
+    def script_import(self) -> dict[str, str]:
+        """What makes `multiprocessing.spawn.prepare` import the script, if the receiver is to have it."""
+        if self.script is None:
+            return {}
+        module, path = self.script.module, self.script.path
+        return {_upstream.MAIN_FROM_NAME: module} if module else {_upstream.MAIN_FROM_PATH: path}
 
     def imports(self, name: str) -> bool:
         """Whether importing the name there gives the module that has it here."""
@@ -103,11 +111,6 @@ def _find_spec(name: str, path: Any) -> importlib.machinery.ModuleSpec | None:
         if spec is not None:
             return spec
     return None
-
-
-def namespace_of(module: object) -> dict[str, Any]:
-    """A module's dictionary, without waking a lazy module."""
-    return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
 def module_code(name: str) -> types.CodeType | None:

@@ -10,7 +10,6 @@ import types
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from multiprocessing import process
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +51,6 @@ class Script:
         # A setter that the ranks run as well gives them their own value.
         return not setters & travelling and not isinstance(value, types.ModuleType)
 
-    def preparation(self) -> dict[str, str]:
-        """What makes `multiprocessing.spawn.prepare` import the script."""
-        return {_upstream.MAIN_FROM_NAME: self.module} if self.module else {_upstream.MAIN_FROM_PATH: self.path}
-
 
 def reimportable(or_unguarded: bool = False) -> Script | None:
     """The script, if a child started from here should import it. Otherwise its code travels by value."""
@@ -63,7 +58,7 @@ def reimportable(or_unguarded: bool = False) -> Script | None:
     module, file = getattr(getattr(main, "__spec__", None), "name", None), getattr(main, "__file__", None)
     if file is None or (module or "").rpartition(".")[2] == "__main__" or _main_came_by_value():
         return None
-    path = os.path.normpath(os.path.join(process.ORIGINAL_DIR or "", file))  # type: ignore[attr-defined]
+    path = os.path.normpath(os.path.join(_upstream.original_directory(), file))
     frames = guard.main_thread_frames() if main.__name__ == "__main__" else []
     if (frames and frames[0].f_globals is not vars(main)) or not (module or os.path.isfile(path)):
         return None

@@ -6,7 +6,6 @@ limit, knows the path to every object, and goes on after a culprit in order to f
 
 from __future__ import annotations
 
-import copyreg
 import enum
 import gc
 import io
@@ -17,6 +16,7 @@ import types
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from spawnsafe import _upstream
 from spawnsafe._payload.call import Call, Reduction, Unsendable
 from spawnsafe._payload.converter import Converter, Note
 from spawnsafe._payload.fast import PROTOCOL, PersistentId
@@ -31,7 +31,6 @@ _PICKLE_DEPTH = 650 if sys.version_info < (3, 12, 3) else 6500
 _SMALLEST_PART = 2048
 _DEEPEST_PART = 16
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
-_NEWOBJ = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
 class Role(enum.Enum):
@@ -289,7 +288,7 @@ class Walker:
         if function is attached:
             self.attachment_trails.setdefault(args[0], trail)
         opcode = pickle.REDUCE
-        if function is _NEWOBJ and args:
+        if function is _upstream.NEW_OBJECT and args:
             function, args, opcode = args[0], args[1:], pickle.NEWOBJ
         if not self._leaf(function):
             yield function, Trail(trail, Via.HELD, None, function), Role.VISIBLE

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import io
 import mmap
 import socket
 import types
 from multiprocessing import pool, synchronize
 from typing import NamedTuple
+
+from spawnsafe import _upstream
 
 
 class Advice(NamedTuple):
@@ -183,7 +184,7 @@ CONVERSIONS = {
 _BY_TYPE: list[tuple[tuple[type, ...], str]] = [
     ((types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType), "generator"),
     ((types.FrameType, types.TracebackType), "frame"),
-    ((memoryview, mmap.mmap, *ctypes.c_int.__mro__[2:3]), "pointer"),  # the last is the base of all ctypes data
+    ((memoryview, mmap.mmap, _upstream.ctypes_data_type()), "pointer"),
     ((socket.socket,), "connection"),
     ((io.IOBase,), "open-file"),
     ((pool.Pool,), "process"),

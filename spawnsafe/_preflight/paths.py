@@ -9,7 +9,7 @@ import types
 from typing import Any
 
 from spawnsafe import _upstream
-from spawnsafe._payload.conversions.inspection import instance_dict
+from spawnsafe._payload.inspection import instance_dict
 from spawnsafe._payload.trail import HEAD_STEPS, Trail, Via
 
 _TAIL_STEPS = 6

@@ -8,51 +8,51 @@ from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, 
 
 from spawnsafe import _upstream
 from spawnsafe._options import Options
-from spawnsafe._ranks import entry, postmortem
-from spawnsafe._ranks.entry import Job, Orders
-from spawnsafe._ranks.failure import Failure
-from spawnsafe._ranks.shipment import Shipment
-from spawnsafe._ranks.supervisor import Supervisor
+from spawnsafe._ranks.inside import torch_entry
+from spawnsafe._ranks.inside.orders import Job, Orders
+from spawnsafe._ranks.supervision import postmortem, unattended
+from spawnsafe._ranks.supervision.supervisor import Supervisor
+from spawnsafe._ranks.transport.failure import Failure
+from spawnsafe._ranks.warm.helpers import Helper
 
 
 class TorchRanks(Supervisor):
-    arrive = staticmethod(entry.arrive_for_torch)
+    arrive = staticmethod(torch_entry.arrive)
 
     def __init__(
         self,
         orders: Orders,
         options: Options,
-        base: str,
-        warm: Any = None,
+        start_method: str,
+        helper: Helper | None = None,
         *,
         nprocs: int,
         join: bool,
         **passed_on: Any,
     ) -> None:
-        super().__init__(orders, options, base, warm)
+        super().__init__(orders, options, start_method, helper)
         self._nprocs, self._passed_on = nprocs, passed_on
         orders.barrier = 0 if isinstance(orders.cargo, Job) else nprocs
         orders.parent_releases = join
 
     def _launch(self) -> None:
         try:
-            with self._start_method() as method:
+            with self._own_start_method() as method:
                 self._stock = _upstream.torch_launcher().start_processes(
-                    entry.run_rank, nprocs=self._nprocs, join=False, start_method=method, **self._passed_on
+                    torch_entry.run_rank, nprocs=self._nprocs, join=False, start_method=method, **self._passed_on
                 )
         finally:
-            if isinstance(self._orders.cargo, Shipment):
-                self._orders.cargo.close()
+            self._close_shipment()
             del self._orders  # the ranks have it; here it would only keep the caller's objects alive
 
     def is_over(self) -> bool:
-        return not self._running()
+        return not self.watch.running()
 
-    def _has_loaded(self) -> bool:
+    def has_loaded(self) -> bool:
         return len(self.board.posted("loaded")) == self._nprocs
 
     def _error_for(self, cause: Failure, original: BaseException | None) -> BaseException:
-        index, pid, code = cause.process, self.popens[cause.process].pid, cause.exit_code or 0
+        index, pid, code = cause.process, self.watch.popens[cause.process].pid, cause.exit_code or 0
         if not cause.text:
             name = postmortem.signal_name(code) if code < 0 else None
             return ProcessExitedException(f"process {index} {postmortem.ending(code)}", index, pid, code, name)
@@ -62,7 +62,7 @@ class TorchRanks(Supervisor):
         return error
 
     def context(self) -> ProcessContext:
-        self.leave_unattended()
+        unattended.add(self)
         return SupervisedContext(self, self._stock)
 
 
@@ -75,10 +75,10 @@ class SupervisedContext(ProcessContext):
         """As torch's: wait until a rank ends, and return whether all have."""
         ranks, joined = self._ranks, len(self.processes) - len(self.sentinels)
         try:
-            ranks.wait(lambda: ranks.is_over() or len(ranks.exit_codes) > joined, timeout, grace_period)
+            ranks.wait(lambda: ranks.is_over() or len(ranks.watch.exit_codes) > joined, timeout, grace_period)
         finally:
-            for index in ranks.exit_codes:
-                self.sentinels.pop(ranks.popens[index].sentinel, None)
+            for index in ranks.watch.exit_codes:
+                self.sentinels.pop(ranks.watch.popens[index].sentinel, None)
         if ranks.is_over():
             ranks.release()
         return ranks.is_over()

@@ -12,11 +12,11 @@ from spawnsafe._payload.script import reimportable
 from spawnsafe._preflight import errors, findings
 from spawnsafe._preflight.report import Finding, Report
 from spawnsafe._preflight.survey import survey
-from spawnsafe._ranks import postmortem
-from spawnsafe._ranks.entry import Orders
-from spawnsafe._ranks.failure import Stage
-from spawnsafe._ranks.shipment import Shipment
+from spawnsafe._ranks.inside.orders import Orders
+from spawnsafe._ranks.supervision import postmortem
 from spawnsafe._ranks.torch_ranks import TorchRanks
+from spawnsafe._ranks.transport.failure import Stage
+from spawnsafe._ranks.transport.shipment import Shipment
 
 
 def rehearse(packer: Packer, nprocs: int, options: Options, load: bool) -> Report:
@@ -45,8 +45,7 @@ def trace(packer: Packer, options: Options, error: Exception) -> Report:
 
 def _load(payload: Payload, homes: Homes, options: Options) -> list[Finding] | None:
     """Return the culprits, or None if importing the script turns out to reach a launch."""
-    imports = homes.script.preparation() if homes.script else {}
-    orders = Orders(Shipment(payload, 1, "spawn", copies=True), imports, trial=True)
+    orders = Orders(Shipment(payload, 1, "spawn", copies=True), homes.script_import(), trial=True)
     ranks = TorchRanks(orders, dataclasses.replace(options, log_dir=None), "spawn", nprocs=1, join=True)
     try:
         with ranks.attended():

@@ -11,15 +11,15 @@ from typing import Any
 import torch_xla.distributed.xla_multiprocessing as xmp
 
 from spawnsafe import _upstream
-from spawnsafe._ranks import postmortem, xla_entry
-from spawnsafe._ranks.failure import Failure, Stage
-from spawnsafe._ranks.shipment import Shipment
-from spawnsafe._ranks.supervisor import Supervisor
+from spawnsafe._ranks.inside import xla_entry
+from spawnsafe._ranks.supervision import postmortem
+from spawnsafe._ranks.supervision.supervisor import Supervisor
+from spawnsafe._ranks.transport.failure import Failure, Stage
 
 
 class XlaRanks(Supervisor):
     arrive = staticmethod(xla_entry.arrive)
-    settling_time = 0.0  # a worker doesn't exit when one of its devices fails
+    failed_rank_exits = False  # a worker stays when one of its devices fails
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -33,13 +33,13 @@ class XlaRanks(Supervisor):
 
     def _launch(self) -> None:
         self._caller.start()
-        while len(self.popens) != self._pool_size and self._caller.is_alive():
+        while len(self.watch.popens) != self._pool_size and self._caller.is_alive():
             self._caller.join(0.005)
         self._close_shipment()
 
     def _call_stock(self) -> None:
         try:
-            with self._start_method() as method:
+            with self._own_start_method() as method:
                 xmp.spawn(xla_entry.run_device, start_method=method)
         except BaseException as error:
             self._stock_error = error
@@ -60,15 +60,15 @@ class XlaRanks(Supervisor):
     def _poll(self) -> None:
         returned = self._returned
         super()._poll()
-        if returned and self._stock_error is not None and not self._failures:
+        if returned and self._stock_error is not None and not self.watch.failures():
             # Such as a pool that would not start, or a rank's `sys.exit(0)`.
-            self._error, self._stock_error = self._stock_error, None
+            self.pending_error, self._stock_error = self._stock_error, None
         self._over = returned
 
     def is_over(self) -> bool:
         return self._over
 
-    def _has_loaded(self) -> bool:
+    def has_loaded(self) -> bool:
         return self._over or len(self.board.posted("loaded")) == self._pool_size
 
     def release(self) -> None:
@@ -76,10 +76,6 @@ class XlaRanks(Supervisor):
             self._caller.join(5)
         self._close_shipment()
         super().release()
-
-    def _close_shipment(self) -> None:
-        if isinstance(self._orders.cargo, Shipment):
-            self._orders.cargo.close()
 
     def _error_for(self, cause: Failure, original: BaseException | None) -> BaseException:
         if original is not None:
@@ -95,7 +91,7 @@ class XlaRanks(Supervisor):
     def _ending(self, cause: Failure) -> str:
         process, code = cause.process, cause.exit_code or 0
         if code == -signal.SIGTERM:  # the pool's answer to a worker that has left, even with exit code 0
-            process, code = next((pair for pair in self.exit_codes.items() if pair[1] == 0), (process, code))
-        ordinals = [str(o) for o in sorted(self.board.posted("device")) if self.board.read("device", o) == process]
+            process, code = next((pair for pair in self.watch.exit_codes.items() if pair[1] == 0), (process, code))
+        ordinals = [str(ordinal) for ordinal, owner in self.board.read_all("device").items() if owner == process]
         ranks = f" (ordinal{'s' * (len(ordinals) > 1)} {', '.join(ordinals)})" if ordinals else ""
         return f"XLA process {process}{ranks} {postmortem.ending(code)}"

@@ -6,8 +6,8 @@ import pickle
 from typing import Any
 
 from spawnsafe._payload.call import Call, Reduction
-from spawnsafe._payload.conversions.inspection import definer
 from spawnsafe._payload.converter import Conversion, Converter
+from spawnsafe._payload.inspection import definer
 
 _LARGE = 1 << 16
 

@@ -15,10 +15,10 @@ from typing import Any
 from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, Unsendable, then
 from spawnsafe._payload.conversions.functions import goes_by_name
-from spawnsafe._payload.conversions.inspection import definer
 from spawnsafe._payload.conversions.modules import home_of, receiver_knows
 from spawnsafe._payload.converter import Conversion, Converter
-from spawnsafe._payload.homes import namespace_of, resolves
+from spawnsafe._payload.homes import resolves
+from spawnsafe._payload.inspection import definer, namespace_of
 
 _ABSENT = object()
 _LITERALS = (str, int, float, bool, bytes, type(None))

@@ -11,8 +11,8 @@ from typing import Any
 
 from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Reduction, Unsendable
-from spawnsafe._payload.conversions.inspection import pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter, Destination
+from spawnsafe._payload.inspection import pickles_itself
 
 _STREAMS = ("stdin", "stdout", "stderr")
 _BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)

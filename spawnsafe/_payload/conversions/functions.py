@@ -16,10 +16,10 @@ from typing import Any
 from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, labelled, then
 from spawnsafe._payload.conversions import inferred
-from spawnsafe._payload.conversions.inspection import instance_dict
 from spawnsafe._payload.conversions.modules import globals_read, has_arrived, home_of, provide, submodule_imports
 from spawnsafe._payload.converter import Conversion, Converter
 from spawnsafe._payload.homes import resolves
+from spawnsafe._payload.inspection import closure_variables, instance_dict
 from spawnsafe._rebuild import MAIN_NAMES
 
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__type_params__", "__annotations__")
@@ -76,14 +76,12 @@ def _attribute_steps(function: types.FunctionType) -> list[Call]:
 
 
 def _closure_steps(function: types.FunctionType, converter: Converter) -> list[Call]:
-    code, steps, values = function.__code__, [], []
-    where = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-    for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
-        with contextlib.suppress(ValueError):  # a variable that has no value yet
-            values.append(cell.cell_contents)
-            label = f"<closure variable {name} of {code.co_name} at {where}>"
-            steps.append(Call(_rebuild.fill_cell, function, index, _keep_sentinel(values[-1], function), label=label))
-    return steps + submodule_imports(code, values, converter)
+    variables = list(closure_variables(function))
+    steps = [
+        Call(_rebuild.fill_cell, function, index, _keep_sentinel(value, function), label=label)
+        for index, label, value in variables
+    ]
+    return steps + submodule_imports(function.__code__, [value for _, _, value in variables], converter)
 
 
 def _keep_sentinel(value: Any, function: types.FunctionType) -> Any:

@@ -11,9 +11,9 @@ from typing import Any
 
 from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, then
-from spawnsafe._payload.conversions.inspection import pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter, Destination
-from spawnsafe._payload.homes import is_current, namespace_of
+from spawnsafe._payload.homes import is_current
+from spawnsafe._payload.inspection import namespace_of, pickles_itself
 
 _MACHINERY = frozenset({"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__"})
 

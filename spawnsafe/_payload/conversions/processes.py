@@ -8,8 +8,8 @@ from multiprocessing import connection, synchronize
 from typing import Any
 
 from spawnsafe._payload.call import Reduction, Unsendable
-from spawnsafe._payload.conversions.inspection import pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter, Destination
+from spawnsafe._payload.inspection import pickles_itself
 
 
 def handle_types() -> tuple[type, ...]:

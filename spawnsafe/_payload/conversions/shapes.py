@@ -6,9 +6,9 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._payload.call import Reduction, then
-from spawnsafe._payload.conversions.inspection import definer, fields, instance_dict, native_base, pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter
 from spawnsafe._payload.fast import PROTOCOL
+from spawnsafe._payload.inspection import definer, fields, instance_dict, native_base, pickles_itself
 
 _REDUCERS = ("__reduce_ex__", "__reduce__")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, then
-from spawnsafe._payload.conversions.inspection import definer, fields, pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter, Destination
 from spawnsafe._payload.fast import PROTOCOL
+from spawnsafe._payload.inspection import definer, fields, pickles_itself
 from spawnsafe._payload.parcel import is_storage
 
 

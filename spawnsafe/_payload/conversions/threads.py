@@ -9,8 +9,8 @@ from typing import Any
 
 from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, Unsendable, then
-from spawnsafe._payload.conversions.inspection import pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter
+from spawnsafe._payload.inspection import pickles_itself
 
 LOCK, RLOCK = type(threading.Lock()), type(threading.RLock())
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Reduction, then
-from spawnsafe._payload.conversions.inspection import fields
 from spawnsafe._payload.converter import Conversion, Converter
+from spawnsafe._payload.inspection import fields
 
 
 def _parametrized(module: Any, converter: Converter) -> Reduction:

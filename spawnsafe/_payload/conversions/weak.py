@@ -7,11 +7,10 @@ import types
 import weakref
 from typing import Any
 
-from spawnsafe import _rebuild
+from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, Unsendable, labelled, then
-from spawnsafe._payload.conversions.inspection import instance_dict, pickles_itself
 from spawnsafe._payload.converter import Conversion, Converter
-from spawnsafe._payload.homes import namespace_of
+from spawnsafe._payload.inspection import instance_dict, namespace_of, pickles_itself
 
 _CONTAINERS = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _STAYS_BEHIND = object()
@@ -57,17 +56,10 @@ def _reference(reference: Any, converter: Converter) -> Reduction:
     if link is None:
         return tuple, ()
     if issubclass(cls, weakref.WeakMethod):
-        # Its callback is a private one that wraps the user's.
         method = Call(_rebuild.method, reference().__func__, link)
-        return cls, (labelled("()", method), _user_callback(reference))
+        return cls, (labelled("()", method), _upstream.weak_method_callback(reference))
     key = (reference.key,) if cls is weakref.KeyedRef else ()
     return cls, (labelled("()", link), labelled(".__callback__", reference.__callback__), *key)
-
-
-def _user_callback(reference: weakref.WeakMethod[Any]) -> Any:
-    wrapper: Any = reference.__callback__
-    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
-    return cells["callback"].cell_contents
 
 
 def _proxy(proxy: Any, converter: Converter) -> Reduction:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from spawnsafe import _upstream
-from spawnsafe._ranks import entry, failure
-from spawnsafe._ranks.failure import Stage
+from spawnsafe._ranks.inside import entry
+from spawnsafe._ranks.transport import failure
+from spawnsafe._ranks.transport.failure import Stage
 
 
 def arrive(rank: entry.Rank) -> None:
@@ -47,8 +48,7 @@ def run_device(ordinal: int) -> None:
             raise  # stock waits for the others, and then raises it in the parent
         _report(rank, error, Stage.RUN, ordinal)
         raise SystemExit(1) from None  # the pool would pickle the error, which may fail
-    with contextlib.suppress(OSError):  # needed only if the exit code gets lost
-        open(rank.board.place("done", rank.index), "wb").close()
+    rank.report_done()
 
 
 def _report(rank: entry.Rank, error: BaseException, stage: Stage, ordinal: int) -> None:

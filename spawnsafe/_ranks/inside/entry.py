@@ -8,46 +8,25 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from spawnsafe import _upstream
 from spawnsafe._payload import collector
-from spawnsafe._ranks import below, failure, inquiry, mark, preparation
-from spawnsafe._ranks.failure import Stage
+from spawnsafe._ranks.custody import inquiry, mark
+from spawnsafe._ranks.inside import below, preparation
+from spawnsafe._ranks.inside.orders import Job, Orders
+from spawnsafe._ranks.transport import failure
+from spawnsafe._ranks.transport.failure import Stage
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-    from spawnsafe._ranks.board import Board
-    from spawnsafe._ranks.shipment import Delivery, Shipment
+    from spawnsafe._ranks.transport.board import Board
 
 # Held back for the report of a rank that has used up all the others.
 _SPARE_DESCRIPTORS = 4
-
-
-class Job(NamedTuple):
-    fn: Callable[..., Any]
-    args: Any
-    kwargs: Mapping[str, Any]
-
-
-@dataclass
-class Orders:
-    """What all ranks of a launch are told."""
-
-    cargo: Shipment | Delivery | Job  # a Job is inherited through fork
-    script: dict[str, str] = field(default_factory=dict)  # how to import the main script, if at all
-    keep_results: bool = False
-    trial: bool = False  # only load, and say what fails
-    # For ranks of the fork fallback: the tensors that were shared for them.
-    look_spawned: list[Any] | None = None
-    # Filled in by the supervisor.
-    barrier: int = 0  # how many ranks must have loaded before any goes on
-    parent_releases: bool = False
-    answers_for_stack: bool = False
-    inherited_setup: Callable[[], None] | None = None
 
 
 @dataclass
@@ -67,7 +46,7 @@ class Rank:
         global current
         current = self
         self._settle_in()
-        with self._reporting(Stage.START), collector.held_back():
+        with self.reporting(Stage.START), collector.held_back():
             if self.orders.inherited_setup is not None:
                 self.orders.inherited_setup()
             if isinstance(cargo := self.orders.cargo, Job):
@@ -77,7 +56,7 @@ class Rank:
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables
 
             opened = cargo.open()
-        with self._reporting(Stage.LOAD):
+        with self.reporting(Stage.LOAD):
             if self.orders.trial:
                 return self._report_loaded(_explained(opened.find_failures()))
             job, left_out = opened.load()
@@ -89,7 +68,7 @@ class Rank:
         mark.wear(self.mark)
         _upstream.process_settings(multiprocessing.current_process()).update(self.settings)
         if self.outputs:
-            from spawnsafe._ranks import logs
+            from spawnsafe._ranks.transport import logs
 
             logs.redirect(self.outputs)
         stacks = open(self.board.path("stack", self.index), "ab", buffering=0)  # noqa: SIM115
@@ -123,9 +102,15 @@ class Rank:
         fn, args, kwargs = self.job
         result = fn(rank, *args, **kwargs)
         if self.orders.keep_results and self.is_this_process():
-            from spawnsafe._ranks import replies
+            from spawnsafe._ranks.transport import replies
 
             replies.write(self.board.place("result", rank), "result", result)
+
+    def report_done(self) -> None:
+        """Needed only if the exit code gets lost."""
+        if self.is_this_process():
+            with contextlib.suppress(OSError):
+                open(self.board.place("done", self.index), "wb").close()
 
     def report(self, error: BaseException, stage: Stage, rank: int) -> None:
         with contextlib.suppress(IndexError, OSError):
@@ -135,7 +120,7 @@ class Rank:
         try:
             # The text goes first: sending the object runs the user's code, which may be slow or may crash.
             self.board.post("failed", rank, record)
-            from spawnsafe._ranks import replies
+            from spawnsafe._ranks.transport import replies
 
             replies.write_exception(self.board.place("exception", rank), error)
             self.board.post("explained", rank)
@@ -147,7 +132,7 @@ class Rank:
             self.board.release(go=False)
 
     @contextlib.contextmanager
-    def _reporting(self, stage: Stage) -> Iterator[None]:
+    def reporting(self, stage: Stage) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -169,25 +154,3 @@ def _explained(failures: list[tuple[int, Exception]]) -> list[tuple[int, str]]:
 
 
 current: Rank
-_interrupt_handler: list[Any] = []
-
-
-def arrive_for_torch(rank: Rank) -> None:
-    rank.arrive()
-    # torch is about to ask for SIGINT when the starting thread ends. `run_rank` takes that back.
-    if signal.getsignal(signal.SIGINT) is not None:
-        _interrupt_handler.append(signal.signal(signal.SIGINT, signal.SIG_IGN))
-
-
-def run_rank(index: int) -> None:
-    """The function that torch's launcher is given."""
-    rank = current
-    _upstream.cancel_parent_death_signal()
-    if _interrupt_handler:
-        signal.signal(signal.SIGINT, _interrupt_handler.pop())
-    with rank._reporting(Stage.RUN):
-        if not rank.orders.trial and (not rank.orders.barrier or rank.board.wait_for_release()):
-            rank.run(index)
-    if rank.is_this_process():
-        with contextlib.suppress(OSError):  # needed only if the exit code gets lost
-            open(rank.board.place("done", index), "wb").close()

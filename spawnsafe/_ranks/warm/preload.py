@@ -11,12 +11,13 @@ import types
 from collections.abc import Iterable, Iterator
 
 from spawnsafe import _upstream
-from spawnsafe._payload.homes import namespace_of
+from spawnsafe._payload.inspection import namespace_of
 from spawnsafe._rebuild import MAIN_NAMES
 
 # What a rank imports whatever it runs: to arrive, to send on a queue, and to return a result.
 _ALWAYS = (
-    *(f"spawnsafe._ranks.{name}" for name in ("entry", "shipment", "board", "replies")),
+    "spawnsafe._ranks.inside.torch_entry",
+    *(f"spawnsafe._ranks.transport.{name}" for name in ("shipment", "board", "replies")),
     "spawnsafe._payload.messages",
     "torch",
 )

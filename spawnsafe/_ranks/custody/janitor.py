@@ -33,7 +33,7 @@ def _clean_up(ranks: list[str], mark: int, grace_period: float, folder: str) -> 
 
     import psutil
 
-    from spawnsafe._ranks import family, leftovers
+    from spawnsafe._ranks.custody import family, leftovers
 
     processes = []
     for pid, born in map(str.split, ranks):

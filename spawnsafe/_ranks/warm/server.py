@@ -19,7 +19,8 @@ from typing import NamedTuple
 from spawnsafe import _upstream
 from spawnsafe._fork import child, process
 from spawnsafe._payload import collector
-from spawnsafe._ranks.preload import is_users_own
+from spawnsafe._ranks.warm import variables
+from spawnsafe._ranks.warm.preload import is_users_own
 
 DESCRIPTORS_PER_MESSAGE = 200
 # In a rank: the descriptors that came with its request, after the fixed ones.
@@ -44,12 +45,12 @@ def main(descriptor: int) -> None:
     link, parent = connection.Connection(descriptor), os.getppid()
     interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent and the ranks
     before = dict(os.environ)
-    with _upstream.recording_variables() as variables, collector.held_back():
+    with variables.recording() as recorded, collector.held_back():
         spoiled = _preload(link.recv())
         gc.freeze()  # or each rank's first collection would copy every page
     set_by_imports = dict(os.environ.items() - before.items())
     sys.stdout.flush()
-    link.send(Greeting(spoiled, variables, set(sys.modules)))
+    link.send(Greeting(spoiled, recorded, set(sys.modules)))
     forked = None if spoiled else _serve(link, parent)
     if forked is None:
         _upstream.run_exit_handlers()

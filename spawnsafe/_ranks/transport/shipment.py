@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from spawnsafe._payload import load, parcel
 from spawnsafe._payload.call import Call
-from spawnsafe._ranks import arena
+from spawnsafe._ranks.transport import arena
 
 if TYPE_CHECKING:
     from spawnsafe._payload.pack import Payload

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from spawnsafe._ranks import family, janitor, leftovers, mark
-from spawnsafe._ranks.board import Board
+from spawnsafe._ranks.custody import family, janitor, leftovers, mark
+from spawnsafe._ranks.transport.board import Board
 
 
 class Custody:
@@ -29,7 +29,7 @@ class Custody:
     def start_janitor(self) -> None:
         if getattr(sys, "frozen", False):  # the executable is the program, and can't run a script
             return
-        path = [*map(os.path.abspath, sys.path), Path(__file__).parents[2]]  # an editable install is not on the path
+        path = [*map(os.path.abspath, sys.path), Path(__file__).parents[3]]  # an editable install is not on the path
         arguments = [os.getpid(), self.mark, self._grace_period, self.board.folder, *path]
         self._janitor = subprocess.Popen(
             [spawn.get_executable(), "-S", janitor.__file__, *map(str, arguments)],

@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from spawnsafe._ranks.board import Board
-from spawnsafe._ranks.failure import Failure, Stage
+from spawnsafe._ranks.transport.board import Board
+from spawnsafe._ranks.transport.failure import Failure, Stage
 
 _OTHERS_SHOWN = 8
 _THREADS_SHOWN = 6
 _FRAMES_SHOWN = 40
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _THREAD = re.compile(r"^(Current thread|Thread) 0x\w+ (\[.*\] )?|^Stack ")
-_RUNS_FN = re.compile(r'_ranks[/\\]entry\.py", line \d+ in run\n')
+_RUNS_FN = re.compile(r'inside[/\\]entry\.py", line \d+ in run\n')
 _OUR_FRAME = re.compile(r'File ".*[/\\](spawnsafe[/\\]_|multiprocessing[/\\](spawn|process|popen_fork)\.py)')
 
 

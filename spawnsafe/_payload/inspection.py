@@ -1,9 +1,11 @@
-"""Questions about a class that several families ask. None of them runs the class's own code."""
+"""Questions about a class, an instance, a function or a module. None of them runs the object's own code."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe import _upstream
@@ -35,6 +37,20 @@ def instance_dict(obj: Any) -> dict[str, Any]:
         return object.__getattribute__(obj, "__dict__")
     except AttributeError:
         return {}
+
+
+def closure_variables(function: types.FunctionType) -> Iterator[tuple[int, str, Any]]:
+    """Each variable that has a value yet: its position, its step in a path, and that value."""
+    code = function.__code__
+    where = f"{code.co_name} at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
+        with contextlib.suppress(ValueError):
+            yield index, f"<closure variable {name} of {where}>", cell.cell_contents
+
+
+def namespace_of(module: object) -> dict[str, Any]:
+    """A module's dictionary, without waking a lazy module."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
 def fields(obj: Any) -> Any:

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 from spawnsafe import _upstream
 
+# For a rank that did not finish, and whose real exit code went to someone else.
+LOST_EXIT_CODE = 255
 # What a rank sees when a peer has gone: from gloo, NCCL and the store, or from a pipe or barrier.
 _PEER_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|Socket closed|remote process exited"

@@ -16,9 +16,9 @@ from typing import Any
 from spawnsafe import _rebuild, _upstream
 from spawnsafe._fork import child
 from spawnsafe._payload.call import Call
-from spawnsafe._ranks import below
-from spawnsafe._ranks.entry import Rank
-from spawnsafe._ranks.preparation import main_script_import
+from spawnsafe._ranks.inside import below
+from spawnsafe._ranks.inside.entry import Rank
+from spawnsafe._ranks.inside.preparation import main_script_import
 
 Popen = Callable[[Any], Any]
 

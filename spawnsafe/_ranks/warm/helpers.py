@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import multiprocessing
 import os
 import resource
@@ -12,29 +11,19 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
-from multiprocessing import connection, popen_fork, reduction, resource_tracker, spawn, util
+from multiprocessing import spawn, util
 from typing import Any
-
-import psutil
 
 from spawnsafe import _upstream
 from spawnsafe._payload.homes import Homes
 from spawnsafe._preflight import findings
 from spawnsafe._preflight.report import Report
-from spawnsafe._ranks import family, preload, warm_helper
-from spawnsafe._ranks.warm_helper import Greeting, Request
+from spawnsafe._ranks.warm import preload, server, variables
+from spawnsafe._ranks.warm.popen import WarmPopen
+from spawnsafe._ranks.warm.server import Greeting, Request
 
-# Python code's reads of the environment are recorded. Native code's can't be, so these count as read.
-_READ_NATIVELY = (
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "NPY_", "DNNL_", "ONEDNN_"),
-    *("CUDA_", "HIP_", "ROCR_", "ATEN_", "C10_", "TORCH_", "PYTORCH_", "GLOG_", "XLA_", "TPU_", "PJRT_"),
-    *("LD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_", "TZ"),
-)
-_PER_LAUNCH = {"PYTEST_CURRENT_TEST"}  # has the prefix of a library that test modules import, and never matters
 _LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
-_LOST_WITH_HELPER = 255
 
 _lock = threading.Lock()
 _helpers: list[Helper] = []  # the last is the current one; the others still have ranks
@@ -64,7 +53,7 @@ class Helper:
         command = [spawn.get_executable(), *_upstream.interpreter_flags(), "-c"]
         with far_end:
             self.process = subprocess.Popen(
-                [*command, program.format(warm_helper.__name__, far_end.fileno()), "spawnsafe-warm", *sys.path],
+                [*command, program.format(server.__name__, far_end.fileno()), "spawnsafe-warm", *sys.path],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[far_end.fileno()],
             )
@@ -79,10 +68,7 @@ class Helper:
             raise
 
     def suits(self, modules: list[str]) -> bool:
-        changed = {name for name, _ in self.environment.items() ^ os.environ.items()}
-        # A library that scans the environment is looking for its own prefix.
-        prefixes = (*_READ_NATIVELY, *(f"{name.partition('.')[0].upper()}_" for name in self.modules))
-        if any(name in self.greeting.variables or name.startswith(prefixes) for name in changed - _PER_LAUNCH):
+        if variables.changed_since(self.environment, self.greeting.variables, self.modules):
             return False
         if self.greeting.spoiled:  # remember that, and don't pay for the imports at every launch
             return modules == self.modules
@@ -90,15 +76,15 @@ class Helper:
         return has_all and self.circumstances == _circumstances() and self.process.poll() is None
 
     def starter(self, done_file: str) -> Callable[[Any], WarmPopen]:
-        return functools.partial(WarmPopen, self, done_file)
+        return functools.partial(WarmPopen, self._fork, done_file)
 
-    def fork(self, descriptors: list[int]) -> int:
+    def _fork(self, descriptors: list[int]) -> int:
         with self._lock, socket.fromfd(self.link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as channel:
             channel.setblocking(True)
             try:
                 self.link.send(Request(dict(os.environ), os.sched_getaffinity(0), len(descriptors)))
-                for start in range(0, len(descriptors), warm_helper.DESCRIPTORS_PER_MESSAGE):
-                    socket.send_fds(channel, [b"."], descriptors[start : start + warm_helper.DESCRIPTORS_PER_MESSAGE])
+                for start in range(0, len(descriptors), server.DESCRIPTORS_PER_MESSAGE):
+                    socket.send_fds(channel, [b"."], descriptors[start : start + server.DESCRIPTORS_PER_MESSAGE])
                 return self.link.recv()
             except BaseException:
                 self.circumstances = None  # the conversation is out of step, so this helper never suits again
@@ -160,54 +146,3 @@ def _circumstances() -> object:
         (list(sys.path), spawn.get_executable(), os.sched_getaffinity(0), os.geteuid(), os.getpgrp(), os.nice(0)),
         ([resource.getrlimit(limit) for limit in _LIMITS], [os.isatty(number) for number in (1, 2)], masks),
     )
-
-
-class WarmPopen(popen_fork.Popen):
-    """What multiprocessing holds for a child. The helper reaps the rank, and passes on its exit code."""
-
-    DupFd = warm_helper.InheritedDescriptor
-
-    def __init__(self, helper: Helper, done_file: str, process: Any) -> None:
-        self._helper, self._done_file = helper, done_file
-        self._passed: list[int] = []
-        self._polling = threading.Lock()
-        super().__init__(process)
-
-    def duplicate_for_child(self, fd: int) -> int:
-        self._passed.append(fd)
-        return len(self._passed) - 1
-
-    def _launch(self, process: Any) -> None:
-        data = io.BytesIO()
-        with _upstream.spawning(self):
-            reduction.dump(spawn.get_preparation_data(process.name), data)
-            reduction.dump(process, data)
-        self.sentinel, status = os.pipe()
-        reading, writing = os.pipe()
-        self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, writing))  # type: ignore[attr-defined]
-        try:
-            self.pid = self._helper.fork([status, reading, resource_tracker.getfd(), 0, 1, 2, *self._passed])  # type: ignore[list-item]
-        finally:
-            os.close(status)
-            os.close(reading)
-        self._rank = psutil.Process(self.pid)
-        with open(writing, "wb", closefd=False) as pipe:
-            pipe.write(data.getbuffer())
-
-    def poll(self, flag: int = os.WNOHANG) -> int | None:
-        while True:
-            with self._polling:
-                if self.returncode is None and connection.wait([self.sentinel], 0):
-                    self.returncode = self._exit_code()
-            if self.returncode is not None or flag == os.WNOHANG:
-                return self.returncode
-            if connection.wait([self.sentinel]):
-                time.sleep(0.002)
-
-    def _exit_code(self) -> int | None:
-        if code := os.read(self.sentinel, 16):
-            return int(code)
-        # The helper has died. Its ranks work on, and all that can be known is whether they finished.
-        if family.is_alive(self._rank):
-            return None
-        return 0 if os.path.exists(self._done_file) else _LOST_WITH_HELPER

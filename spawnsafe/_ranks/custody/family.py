@@ -10,14 +10,14 @@ from collections.abc import Iterable
 
 import psutil
 
-from spawnsafe._ranks import inquiry
-from spawnsafe._ranks.mark import is_worn_by
+from spawnsafe._ranks.custody import inquiry
+from spawnsafe._ranks.custody.mark import is_worn_by
 
 # After an interrupt, ranks that got the same signal have this long to act on it before they are sent one.
 _HEAD_START = 2.0
 _DESCENDANTS_GRACE = 2.0
 # These end by themselves, once they have removed what the others leave behind.
-_CLEANERS = ("torch_shm_manager", "multiprocessing.resource_tracker", os.path.join("_ranks", "janitor.py"))
+_CLEANERS = ("torch_shm_manager", "multiprocessing.resource_tracker", os.path.join("custody", "janitor.py"))
 
 
 def stop(ranks: list[psutil.Process], mark: int, grace_period: float, inquire_at: str | None = None) -> set[int]:

@@ -52,6 +52,9 @@ class Board:
         with open(self.path(topic, index), "rb") as file:
             return pickle.load(file)
 
+    def read_all(self, topic: str) -> dict[int, Any]:
+        return {index: self.read(topic, index) for index in sorted(self.posted(topic))}
+
     def posted(self, topic: str) -> set[int]:
         seen = self._seen.setdefault(topic, set())
         with contextlib.suppress(FileNotFoundError):

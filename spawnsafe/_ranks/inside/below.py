@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from spawnsafe import _upstream
 from spawnsafe._payload import collector
-from spawnsafe._ranks.preparation import import_main, main_script_import
+from spawnsafe._ranks.inside.preparation import import_main, main_script_import
 
 if TYPE_CHECKING:
     from spawnsafe._payload.homes import Homes
-    from spawnsafe._ranks.shipment import Delivery
+    from spawnsafe._ranks.transport.shipment import Delivery
 
 _PROCESS_TYPES = {"spawn": context.SpawnProcess, "forkserver": context.ForkServerProcess}
 _stock: dict[tuple[type, str], Any] = {}
@@ -72,7 +72,7 @@ def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
     from spawnsafe._payload.pack import Packer
     from spawnsafe._preflight.report import PreflightError, warn
     from spawnsafe._preflight.survey import survey
-    from spawnsafe._ranks.shipment import Shipment
+    from spawnsafe._ranks.transport.shipment import Shipment
 
     global children
     _upstream.refuse_start_during_import()
@@ -83,7 +83,7 @@ def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
     shipment = Shipment(payload, 1, method)
     try:
         warn(report)
-        arguments = (shipment, homes.script.preparation() if homes.script else {}, inherited_setup)
+        arguments = (shipment, homes.script_import(), inherited_setup)
         # A fork server imports the script once for all its children, which is worth keeping.
         with main_script_import(method == "forkserver" and homes.script is not None):
             return popen(_upstream.Envelope(process.name, lambda: (_arrive, arguments)))

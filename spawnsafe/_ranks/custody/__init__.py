@@ -1,0 +1,1 @@
+"""Finding, stopping and removing all that a launch has started or created."""

@@ -1,0 +1,1 @@
+"""What passes between the parent and the ranks: the payload, results, failures and output."""

@@ -1,0 +1,1 @@
+"""Warm starts: ranks forked from a helper process that has already imported the libraries."""
