@@ -166,12 +166,12 @@ def _double(x: torch.Tensor) -> torch.Tensor:
 
 
 def _double_elsewhere(x: torch.Tensor) -> torch.Tensor:
-    return torch.jit.wait(torch.jit.fork(_double, x))
+    return torch.jit._wait(torch.jit._fork(_double, x))
 
 
 @state
 def after_jit_fork() -> State:
-    torch.jit.script(_double_elsewhere)(torch.ones(4))
+    torch.jit._script.script(_double_elsewhere)(torch.ones(4))  # torch 2.16 has only the private names
     yield launch()
 
 

@@ -365,9 +365,7 @@ def meta_view(dtype: Any, size: int, layout: tuple[Any, ...], requires_grad: boo
 
 
 def script_module(archive: bytes) -> Any:
-    import torch
-
-    return torch.jit.load(io.BytesIO(archive))
+    return _upstream.load_script_module(archive)
 
 
 def set_script_tensors(script: Any, tensors: dict[str, Any]) -> None:

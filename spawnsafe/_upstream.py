@@ -365,6 +365,14 @@ def move_storage(storage: Any, destination: Any) -> None:
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
+def load_script_module(archive: bytes) -> Any:
+    """`torch.jit.load`, which would warn the user of a call that they never made, and is gone from torch 2.16."""
+    import torch
+
+    loaded = torch._C.import_ir_module_from_buffer(torch._C.CompilationUnit(), archive, None, {})  # type: ignore[arg-type]
+    return torch.jit._recursive.wrap_cpp_module(loaded)
+
+
 def script_method_owner(method: Any) -> Any:
     import torch
 

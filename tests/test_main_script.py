@@ -41,7 +41,7 @@ WAYS = {
     "stdin": (GUARDED, ["-"], GUARDED, 1),
     "-m module": (GUARDED, ["-m", "main"], "", 3),
     "-m package": (GUARDED, ["-m", "package"], "", 1),
-    "profiler": (GUARDED, ["-m", "cProfile", "-o", "profile", "main.py"], "", 1),
+    "profiler": (GUARDED, ["-m", "cProfile", "-o", "profile", "main.py"], "", None),  # later ones set __main__
     "debugger": (GUARDED, ["-m", "pdb", "-c", "continue", "-c", "quit", "main.py"], "", 3),
 }
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.utils.prune
 from harness import in_rank
 from torch import nn
+from torch.jit._script import script  # no longer public in torch 2.16
+from torch.jit._trace import trace
 
 import spawnsafe
 from spawnsafe import SpawnSafeWarning
@@ -116,8 +118,8 @@ REWRITES = {
     "spectral norm": lambda layer: nn.utils.parametrizations.spectral_norm(layer).eval(),
     "orthogonal": nn.utils.parametrizations.orthogonal,
     "pruned": lambda layer: nn.utils.prune.l1_unstructured(layer, "weight", 0.5),
-    "scripted": torch.jit.script,
-    "traced": lambda layer: torch.jit.trace(layer, torch.ones(3)),
+    "scripted": script,
+    "traced": lambda layer: trace(layer, torch.ones(3)),
 }
 
 
@@ -167,8 +169,16 @@ def test_scripted_and_traced_functions_and_methods():
     def double(x):
         return x * 2
 
-    calls = torch.jit.script(double), torch.jit.trace(double, torch.ones(1)), torch.jit.script(nn.ReLU()).forward
+    calls = script(double), trace(double, torch.ones(1)), script(nn.ReLU()).forward
     assert in_rank(lambda *calls: [call(torch.ones(1)).item() for call in calls], *calls) == [2, 2, 1]
+
+
+def test_a_scripted_module_travels_without_a_deprecation_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        scripted = script(nn.ReLU())
+        warnings.simplefilter("error")
+        assert in_rank(lambda module: module, scripted)(-torch.ones(1)) == 0
 
 
 def test_compiled_things_are_compiled_again_with_their_options(programs):

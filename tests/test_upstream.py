@@ -195,7 +195,9 @@ def test_tensors_and_storages():
 @pytest.mark.filterwarnings("ignore")
 def test_modules_and_modes():
     assert set(_upstream.MODULE_REGISTRIES) <= set(vars(torch.nn.Module()))
-    assert _upstream.script_method_owner(torch.jit.script(torch.nn.ReLU()).forward)(-torch.ones(1)) == 0
+    scripted = torch.jit._script.script(torch.nn.ReLU())
+    assert _upstream.script_method_owner(scripted.forward)(-torch.ones(1)) == 0
+    assert _upstream.load_script_module(scripted.save_to_buffer())(-torch.ones(1)) == 0
     assert _upstream.custom_backend_name() == "privateuseone"
 
     def leave():

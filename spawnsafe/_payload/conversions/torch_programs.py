@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 from typing import Any
 
@@ -22,12 +21,10 @@ def _parametrized(module: Any, converter: Converter) -> Reduction:
 
 def _script_module(module: Any, converter: Converter) -> Reduction:
     converter.note("torchscript", module)
-    archive = io.BytesIO()
-    sys.modules["torch"].jit.save(module, archive)
     # The archive has copies. The real tensors follow, so they stay shared, tied, and known to an optimizer.
     tensors = dict(module.named_parameters(remove_duplicate=False))
     tensors.update(module.named_buffers(remove_duplicate=False))
-    return then(_rebuild.script_module, (archive.getvalue(),), _rebuild.set_script_tensors, tensors)
+    return then(_rebuild.script_module, (module.save_to_buffer(),), _rebuild.set_script_tensors, tensors)
 
 
 def _script_function(function: Any, converter: Converter) -> Reduction:
@@ -49,11 +46,12 @@ def by_shape(cls: type) -> Conversion | None:
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    if issubclass(cls, torch.jit.ScriptModule):
+    # torch is removing TorchScript name by name, and every other type passes through here too.
+    if issubclass(cls, getattr(torch.jit, "ScriptModule", ())):
         return _script_module
-    if cls is torch.jit.ScriptFunction:
+    if cls is getattr(torch, "ScriptFunction", None):
         return _script_function
-    if cls is torch.ScriptMethod:
+    if cls is getattr(torch, "ScriptMethod", None):
         return _script_method
     if getattr(vars(cls).get("__getstate__"), "__module__", None) == torch.nn.utils.parametrize.__name__:
         return _parametrized
