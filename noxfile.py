@@ -2,8 +2,8 @@
 
 import nox
 
-# The oldest torch that we claim goes with the oldest Python, and the newest with the newer ones.
-TORCH = {"3.10": "2.4.0", "3.11": "2.13.0", "3.12": "2.14.1", "3.13": "2.14.1", "3.14": "2.14.1"}
+# From the oldest torch that we claim to the newest. 2.9 and 2.13 are those of the images.
+TORCH = {"3.10": "2.4.0", "3.11": "2.13.0", "3.12": "2.9.0", "3.13": "2.14.1", "3.14": "2.16.0", "3.15": "2.16.0"}
 
 
 @nox.session(python=list(TORCH))
