@@ -400,7 +400,8 @@ def compile_options(context: Any) -> tuple[Any, bool, bool | None]:
         backend, "_torchdynamo_orig_callable", None
     ):
         backend = inner
-    return backend, getattr(context, "fullgraph", False), getattr(context, "_dynamic", None)
+    fullgraph = getattr(context, "fullgraph", getattr(context.callback, "_one_graph", False))  # the second in torch 2.4
+    return backend, fullgraph, getattr(context, "_dynamic", None)
 
 
 def compile_context(backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:

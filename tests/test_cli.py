@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import REPOSITORY
+from openmp import needs_pause
 
 import spawnsafe
 
@@ -98,10 +99,9 @@ def test_strict_check_fails_a_launch_that_needs_spawnsafe(programs):
     assert "preparing" in outcome.err and "stock torch could not send" in outcome.err
 
 
+@needs_pause
 def test_check_passes_a_launch_that_would_fork(programs):
     outcome = command(programs, "check", programs.write("main.py", LAUNCH.replace("64", "2")), "[(n for n in 'ab')]")
-    if "OpenMP runtime can't be paused" in outcome.out:
-        pytest.skip("this torch's OpenMP rules out the fallback")
     assert "forked" in outcome.succeeded().out and not (programs.folder / "entered").exists()
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from harness import REPOSITORY
+from openmp import needs_pause
 
 from spawnsafe._preflight import advice
 
@@ -17,7 +18,9 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=needs_pause if name.startswith("fork.md") else ()) for name in EXAMPLES]
+)
 def test_example_runs(programs, name):
     source, shown = EXAMPLES[name]
     outcome = programs.script(source, env={"SPAWNSAFE_WARM": "1"})

@@ -22,15 +22,14 @@ import numpy
 import pytest
 import torch
 from harness import REPOSITORY
+from openmp import CAN_PAUSE, needs_pause
 
 import spawnsafe
-from spawnsafe._fork import pools, process, quota
+from spawnsafe._fork import process, quota
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="fork is a fallback only on Linux")
 # Two threads, so that there is an OpenMP pool even on one core.
 WITH_A_POOL = {"OMP_NUM_THREADS": "2"}
-CAN_PAUSE = not pools.pause_openmp()
-needs_pause = pytest.mark.skipif(not CAN_PAUSE, reason="this torch's OpenMP runtime can't be paused")
 HAS_DRIVER = os.path.exists("/dev/nvidiactl")
 
 # The outcomes that are right for each state, and a name that a refusal must give.

@@ -6,13 +6,11 @@ Each program is a fresh parent, since the gate would rightly refuse a process th
 import sys
 
 import pytest
-import torch  # noqa: F401  # loads its OpenMP runtime
-
-from spawnsafe._fork import pools
+from openmp import needs_pause
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="fork is a fallback only on Linux"),
-    pytest.mark.skipif(bool(pools.pause_openmp()), reason="this torch's OpenMP runtime can't be paused"),
+    needs_pause,
 ]
 
 PRELUDE = """
