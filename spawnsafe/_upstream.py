@@ -92,6 +92,13 @@ def newline_argument(text_file: Any) -> str | None:
     return texts[1] if texts[1] in (("",) if universal else ("", "\n", "\r", "\r\n")) else None
 
 
+def temporary_file_closer_type() -> type:
+    """The part of a NamedTemporaryFile that removes the file, if its `delete` is true."""
+    import tempfile
+
+    return tempfile._TemporaryFileCloser  # type: ignore[attr-defined]
+
+
 def owns_rlock(lock: Any) -> bool:
     return lock._is_owned()
 
@@ -369,7 +376,7 @@ def load_script_module(archive: bytes) -> Any:
     """`torch.jit.load`, which would warn the user of a call that they never made, and is gone from torch 2.16."""
     import torch
 
-    loaded = torch._C.import_ir_module_from_buffer(torch._C.CompilationUnit(), archive, None, {})  # type: ignore[arg-type]
+    loaded = torch._C.import_ir_module_from_buffer(torch._C.CompilationUnit(), archive, None, {}, False)  # type: ignore[arg-type, call-arg]
     return torch.jit._recursive.wrap_cpp_module(loaded)
 
 

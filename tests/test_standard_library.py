@@ -7,6 +7,7 @@ import queue
 import socket
 import sqlite3
 import sys
+import tempfile
 import threading
 import types
 
@@ -140,3 +141,15 @@ def test_a_pipe_that_the_caller_drops_is_closed():
         reader.recv()
     while not context.join():
         pass
+
+
+def test_a_rank_leaves_the_parents_temporary_file(tmp_path):
+    with tempfile.NamedTemporaryFile("a+", dir=tmp_path) as log:
+        in_rank(lambda log: (log.write("from the rank"), log.close()), log)
+        log.seek(0)
+        assert log.read() == "from the rank" and os.path.exists(log.name)
+    assert not os.path.exists(log.name)
+
+
+def test_the_environment_is_the_ranks_own():
+    assert in_rank(lambda environment: environment is os.environ, os.environ)

@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import tempfile
 import threading
 import types
 import weakref
@@ -73,6 +74,13 @@ def test_what_only_the_collector_sees(tmp_path):
         for mode in "ra":
             with open(tmp_path / "text", mode, newline=newline) as file:
                 assert _upstream.newline_argument(file) == newline
+
+
+def test_temporary_file_closer(tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+        assert type(file._closer) is _upstream.temporary_file_closer_type()
+        file._closer.delete = False
+    assert os.path.exists(file.name)
 
 
 def test_threads():

@@ -143,6 +143,9 @@ WARNINGS = {
     "cold-start": Advice(
         "The ranks start cold, because {detail}.", "Import that library inside fn, or leave warm off."
     ),
+    "unrecognised": Advice(
+        "spawnsafe does not recognise the internals of this release, and leaves it as it is.", "Upgrade spawnsafe."
+    ),
     "class-keywords": Advice(
         "The class is rebuilt, but any keywords of its class statement can't be given to __init_subclass__ again.",
         "If the base registers its subclasses, define this one at the top of a module.",
@@ -166,6 +169,7 @@ CONVERSIONS = {
     "weak": "linked to the copy of its target",
     "thread-local": "a new one, with this thread's values",
     "standard-stream": "the receiver's own stream",
+    "environment": "the receiver's own os.environ",
     "file": "opened again",
     "forwarding": "loaded without its __getattr__",
     "exception": "rebuilt without its __init__",
@@ -178,6 +182,7 @@ CONVERSIONS = {
     "registered-reducer": "sent by its registered reducer",
     "inferred-global": "sent, because code that travels reads it",
     "code": "sent by value",
+    "process-primitive": "shared, though xmp.spawn refuses it",
     "deep": "too deep for pickle, so written without recursion",
 }
 

@@ -1,6 +1,6 @@
 """The table of conversions. A new type is one short function in its family's file, and one entry there.
 
-Each family has `BY_TYPE`, for exact types, and may have `by_shape(cls)`, for all others.
+A family has `BY_TYPE` for exact types, `by_shape(cls)` for others, or both.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ CODE_CONVERSIONS: dict[type, Conversion] = {**modules.BY_TYPE, **functions.BY_TY
 _BY_TYPE: dict[type, Conversion] = {
     **CODE_CONVERSIONS,
     **functions.OUTSIDE_MESSAGES,
+    **files.BY_TYPE,
+    **processes.BY_TYPE,
     **threads.BY_TYPE,
     **views.BY_TYPE,
     **weak.BY_TYPE,

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from spawnsafe import _rebuild, _upstream
-from spawnsafe._payload.call import Reduction, Unsendable
+from spawnsafe._payload.call import Reduction, Unsendable, then
 from spawnsafe._payload.converter import Conversion, Converter, Destination
 from spawnsafe._payload.inspection import pickles_itself
 
@@ -85,6 +85,14 @@ def _offset(file: Any, path: str, options: dict[str, Any]) -> int:
 
 def _characters_left(file: Any) -> int:
     return sum(map(len, iter(functools.partial(file.read, 1 << 20), "")))
+
+
+def _temporary_file_closer(closer: Any, converter: Converter) -> Reduction:
+    """The file is still the sender's to delete."""
+    return then(_rebuild.blank, (type(closer), (), {}), _rebuild.set_fields, {**vars(closer), "delete": False})
+
+
+BY_TYPE: dict[type, Conversion] = {_upstream.temporary_file_closer_type(): _temporary_file_closer}
 
 
 def by_shape(cls: type) -> Conversion | None:

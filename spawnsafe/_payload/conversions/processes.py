@@ -1,12 +1,14 @@
-"""Handles on processes, and what multiprocessing shares between them."""
+"""Handles on processes, their environment, and what multiprocessing shares between them."""
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from multiprocessing import connection, synchronize
 from typing import Any
 
+from spawnsafe import _rebuild
 from spawnsafe._payload.call import Reduction, Unsendable
 from spawnsafe._payload.converter import Conversion, Converter, Destination
 from spawnsafe._payload.inspection import pickles_itself
@@ -39,6 +41,17 @@ def _link(link: Any, converter: Converter) -> Reduction:
 def _manager_proxy(proxy: Any, converter: Converter) -> Reduction:
     # `portable` is mostly used between live processes, where plain pickle sends a proxy well.
     return NotImplemented if converter.destination is Destination.BYTES else _link(proxy, converter)
+
+
+def _environment(environment: Any, converter: Converter) -> Reduction:
+    """A copy would be cut off from the child's own, which starts out the same."""
+    if environment is not os.environ or not converter.destination.is_child:
+        return NotImplemented
+    converter.note("environment", environment)
+    return _rebuild.imported_global, ("os", "environ")
+
+
+BY_TYPE: dict[type, Conversion] = {type(os.environ): _environment}
 
 
 def by_shape(cls: type) -> Conversion | None:
