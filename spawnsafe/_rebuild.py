@@ -163,6 +163,11 @@ def function(home: Home, body: types.CodeType, cells: tuple[types.CellType, ...]
     return made
 
 
+def own_function(home: Home, body: types.CodeType, cells: tuple[types.CellType, ...], name: str | None) -> Any:
+    """`function`, except that one which a sender supplied earlier is not taken for this one."""
+    return function(home, body, cells, None if (id(namespace(home)), name) in _provided else name)
+
+
 def sentinel(owner: types.FunctionType, name: str, copy: object) -> object:
     return owner.__globals__.get(name, copy)
 

@@ -89,3 +89,29 @@ def test_pools_of_an_unguarded_script(programs):
         """,
         env={"SPAWNSAFE": "1"},
     )
+
+
+def test_a_forked_pool_keeps_its_own_guarded_classes_and_functions(programs):
+    programs.script(
+        """
+        import enum, multiprocessing
+
+        if __name__ == "__main__":
+            class Mode(enum.Enum):
+                TRAIN = 1
+
+            def count(mode, seen=[]):
+                seen.append(mode)
+                return mode is Mode.TRAIN, len(seen)
+
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                for factor in (2, 3):
+                    def scale(x, factor=factor):
+                        return x * factor
+
+                    assert pool.apply(scale, (1,)) == factor
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                assert [pool.apply(count, (Mode.TRAIN,)) for _ in range(2)] == [(True, 1), (True, 2)]
+        """,
+        env={"SPAWNSAFE": "1"},
+    )

@@ -16,7 +16,7 @@ from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, Unsendable, then
 from spawnsafe._payload.conversions.functions import goes_by_name
 from spawnsafe._payload.conversions.modules import home_of, receiver_knows
-from spawnsafe._payload.converter import Conversion, Converter
+from spawnsafe._payload.converter import Conversion, Converter, Destination
 from spawnsafe._payload.homes import resolves
 from spawnsafe._payload.inspection import definer, namespace_of
 
@@ -56,7 +56,9 @@ def _class(cls: type, converter: Converter) -> Reduction:
         steps.append(Call(_rebuild.fill_attribute, cls, name, attributes[name], label=f".{name}"))
 
     named = resolves(cls)
-    twin = (cls.__module__, cls.__qualname__) if named and not converter.homes.is_guarded(cls) else None
+    # A child's class of a guarded name is another one. A message's reader may be a fork, which has this one.
+    has_twin = named and (converter.destination is Destination.MESSAGE or not converter.homes.is_guarded(cls))
+    twin = (cls.__module__, cls.__qualname__) if has_twin else None
     if named and cls.__qualname__ == cls.__name__ and not converter.destination.outlives_process:
         home = home_of(namespace_of(sys.modules[cls.__module__]), converter)[0]
         steps.insert(0, Call(_rebuild.provide, home, cls.__name__, cls))

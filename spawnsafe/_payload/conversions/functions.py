@@ -17,7 +17,7 @@ from spawnsafe import _rebuild, _upstream
 from spawnsafe._payload.call import Call, Reduction, labelled, then
 from spawnsafe._payload.conversions import inferred
 from spawnsafe._payload.conversions.modules import globals_read, has_arrived, home_of, provide, submodule_imports
-from spawnsafe._payload.converter import Conversion, Converter
+from spawnsafe._payload.converter import Conversion, Converter, Destination
 from spawnsafe._payload.homes import resolves
 from spawnsafe._payload.inspection import closure_variables, instance_dict
 from spawnsafe._rebuild import MAIN_NAMES
@@ -53,13 +53,18 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
     steps += _source_steps(function, converter)
     if name is not None:
         steps.insert(0, provide(home, name, function, converter))
-    if cells or function.__defaults__ or function.__kwdefaults__ or vars(function):
-        name = None  # equal code would not make the receiver's function of that name the same one
+    # With state of its own, equal code does not make the receiver's function of that name the same one.
+    has_state = cells or function.__defaults__ or function.__kwdefaults__ or vars(function)
+    make = _rebuild.function
+    if has_state and converter.destination is Destination.MESSAGE:
+        make = _rebuild.own_function  # but plain pickle takes it to be, and a forked reader's is
+    elif has_state:
+        name = None
     # One call for each cell, so that functions which share a variable still do.
     empty_cells = tuple(converter.once(("cell", id(c)), lambda c=c: (Call(_rebuild.cell), c))[0] for c in cells)  # type: ignore[misc]
     if _is_from_dash_c(function):
         code = converter.once(("renamed", code), lambda: _renamed(function.__code__))
-    return then(_rebuild.function, (home, code, empty_cells, name), _rebuild.finish, steps)
+    return then(make, (home, code, empty_cells, name), _rebuild.finish, steps)
 
 
 def _attribute_steps(function: types.FunctionType) -> list[Call]:
