@@ -188,3 +188,11 @@ def test_exceptions():
     errors[0].itself = errors[0]
     describe = lambda errors: [(type(e), str(e), e.args, sorted(vars(e))) for e in errors]
     assert in_rank(lambda sent: (describe(sent), sent[0].itself is sent[0]), errors) == (describe(errors), True)
+
+
+def test_exception_keeps_the_fields_of_its_builtin_base():
+    class MissingBackend(ImportError):
+        def __init__(self, backend, hint):
+            super().__init__(f"{backend}: {hint}", name=backend)
+
+    assert in_rank(lambda error: (error.name, error.msg), MissingBackend("nccl", "no")) == ("nccl", "nccl: no")

@@ -53,10 +53,14 @@ def namespace_of(module: object) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
-def fields(obj: Any) -> Any:
-    """The state that pickle takes by default, read without going through `__getattr__`."""
-    slots = {}
+def slots(obj: Any) -> dict[str, Any]:
+    found = {}
     for name in _upstream.slot_names(type(obj)):
         with contextlib.suppress(AttributeError):
-            slots[name] = object.__getattribute__(obj, name)
-    return (instance_dict(obj), slots) if slots else instance_dict(obj) or None
+            found[name] = object.__getattribute__(obj, name)
+    return found
+
+
+def fields(obj: Any) -> Any:
+    """The state that pickle takes by default, read without going through `__getattr__`."""
+    return (instance_dict(obj), filled) if (filled := slots(obj)) else instance_dict(obj) or None

@@ -8,7 +8,7 @@ from spawnsafe import _rebuild
 from spawnsafe._payload.call import Reduction, then
 from spawnsafe._payload.converter import Conversion, Converter
 from spawnsafe._payload.fast import PROTOCOL
-from spawnsafe._payload.inspection import definer, fields, instance_dict, native_base, pickles_itself
+from spawnsafe._payload.inspection import definer, fields, instance_dict, native_base, pickles_itself, slots
 
 _REDUCERS = ("__reduce_ex__", "__reduce__")
 
@@ -95,9 +95,12 @@ def _exception(error: BaseException, converter: Converter) -> Reduction:
     """Pickle calls the class with `error.args`, which is the message and not what `__init__` takes."""
     cls = type(error)
     builtin = _builtin_base(cls)
-    args = builtin.__reduce__(error)[1]
+    _, args, *state = builtin.__reduce__(error)
+    # Such as the name in an ImportError, which is in no dictionary.
+    native = {name: value for name, value in dict(*filter(None, state)).items() if name not in vars(error)}
     converter.note("exception", error)
-    return then(_rebuild.exception, (cls, builtin, args), _rebuild.set_fields, fields(error))
+    own = instance_dict(error), {**native, **slots(error)}
+    return then(_rebuild.exception, (cls, builtin, args), _rebuild.set_fields, own)
 
 
 def _builtin_base(cls: type) -> Any:
