@@ -110,4 +110,6 @@ def _whole_or_not_at_all(f: Any) -> Iterator[IO[bytes]]:
         # torch's writer answers a full disk with an error about positions, on top of the real one.
         if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
             raise error.__context__ from None
+        if isinstance(error, OSError) and error.filename == draft:  # which the user has never heard of
+            raise OSError(error.errno, error.strerror, os.fspath(f)) from None
         raise

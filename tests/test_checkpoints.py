@@ -165,3 +165,9 @@ def test_format_1_code_works_or_names_its_python(written_by):
     saved = load(path)
     assert (saved["closure"](1), saved["cached"](2), saved["portable"]()) == (2, 4, "portable")
     assert (saved["wrapper"].upper(), str(saved["error"])) == ("TEXT", "1/2")
+
+
+def test_an_error_names_the_users_file_and_not_the_draft():
+    with pytest.raises(OSError, match="/proc/model") as caught:  # a folder that even root can't write to
+        spawnsafe.save(1, "/proc/model.pt")
+    assert ".tmp" not in str(caught.value)
