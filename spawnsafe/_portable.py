@@ -16,7 +16,7 @@ from spawnsafe._payload.homes import Homes
 from spawnsafe._payload.pack import Packer
 from spawnsafe._payload.script import reimportable
 from spawnsafe._preflight import findings
-from spawnsafe._preflight.report import PreflightError
+from spawnsafe._preflight.report import PreflightError, warn
 
 
 class Portable:
@@ -47,9 +47,11 @@ class Portable:
         # While a process starts, the reader is known to be a child, which imports the same script.
         homes = Homes(reimportable() if _upstream.is_spawning() else None)
         destination = Destination.NESTED if _upstream.is_spawning() else Destination.BYTES
-        payload = Packer(labelled("fn", self), destination, homes).pack()
+        packer = Packer(labelled("fn", self), destination, homes)
+        payload = packer.pack()
         if payload.culprits:
             raise PreflightError(findings.describe(payload))
+        warn(findings.describe_warnings(payload, packer))
         return pickle.loads, (payload.stream.getvalue(),)
 
 

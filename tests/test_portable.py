@@ -70,3 +70,9 @@ def test_it_keeps_sharing_under_torchs_own_launcher(programs):
             torch.multiprocessing.spawn(spawnsafe.portable(lambda rank: outbox.put(seen.add_(1).item())))
             assert outbox.get() == seen.item() == 1
     """)
+
+
+def test_a_copied_event_is_warned_of():
+    stop = threading.Event()
+    with pytest.warns(spawnsafe.SpawnSafeWarning, match="closure variable stop"):
+        pickle.dumps(spawnsafe.portable(lambda: stop.wait()))
