@@ -6,7 +6,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_RARELY = 1 << 30
+# A prime that no program would choose, and small enough to be harmless to one that reads it and keeps it.
+_RARELY = 1_000_003
 _MANY = 100_000
 
 
@@ -21,9 +22,12 @@ def held_back() -> Iterator[None]:
     try:
         yield
     finally:
-        if gc.get_threshold()[0] == _RARELY:  # or else the user's code has made its own choice
+        # Imported code may have scaled the threshold, or chosen its own.
+        young, *older = gc.get_threshold()
+        factor, remainder = divmod(young, _RARELY)
+        if factor and not remainder:
             _skip_young_scans()
-            gc.set_threshold(*before)
+            gc.set_threshold(before[0] * factor, *older)
 
 
 def _skip_young_scans() -> None:
