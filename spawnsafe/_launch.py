@@ -27,7 +27,7 @@ from spawnsafe._ranks.supervision import unattended
 from spawnsafe._ranks.supervision.supervisor import Supervisor
 from spawnsafe._ranks.transport.failure import Stage
 from spawnsafe._ranks.transport.shipment import Shipment, share
-from spawnsafe._ranks.warm import helpers
+from spawnsafe._ranks.warm.client import Helper, helper_if
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Launch:
         progress.step("packed", report)
         below.children = packer.homes
 
-        with helpers.helper_if(self.options.warm and self.start_method == "spawn", packer.homes, report) as helper:
+        with helper_if(self.options.warm and self.start_method == "spawn", packer.homes, report) as helper:
             shipment = Shipment(payload, self.nprocs, self.start_method)
             if self.start_method == "fork":
                 report.warnings += fallback.hazards(None, self.nprocs)
@@ -80,7 +80,7 @@ class Launch:
             failed = error
         else:
             progress.step("loaded")
-            report.warnings += [findings.unplaced("left-out", name) for name in left_out]
+            report.warnings += findings.left_out(left_out)
             return self._go(ranks, report)
         return self._fall_back(trial.trace(packer, self.options, failed), cause=failed)
 
@@ -96,7 +96,7 @@ class Launch:
         warn(report)  # before the fork: these ranks wait for nobody
         return self._go(self._start(Orders(self.job, look_spawned=look_spawned), "fork"), Report())
 
-    def _start(self, orders: Orders, start_method: str, helper: helpers.Helper | None = None) -> Supervisor:
+    def _start(self, orders: Orders, start_method: str, helper: Helper | None = None) -> Supervisor:
         unattended.release_finished()
         orders = dataclasses.replace(orders, keep_results=self.keep_results)
         ranks = self.make_ranks(orders, self.options, start_method, helper)

@@ -9,15 +9,12 @@ from typing import Any
 
 from spawnsafe import _arguments, _options, _upstream
 from spawnsafe._launch import Launch
-from spawnsafe._preflight import checked
-from spawnsafe._preflight.report import Finding, Report
+from spawnsafe._preflight import checked, findings
+from spawnsafe._preflight.report import Report
 from spawnsafe._ranks.inside.orders import Job
 
 # torch_xla decides the number of processes. This is for judging the room, and is the most chips on a host.
 _MOST_PROCESSES = 8
-_PROCESS_PRIMITIVE = Finding(
-    "process-primitive", "a multiprocessing queue, lock or event", reason="shared, though xmp.spawn refuses it"
-)
 
 
 def run(launcher: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywords: Any) -> dict[int, Any]:
@@ -67,7 +64,7 @@ def run(launcher: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywo
 def _check(launch: Launch) -> Report:
     report = launch.check()
     if not report.culprits and _needs_inheritance(launch.job):
-        report.conversions.append(_PROCESS_PRIMITIVE)
+        report.conversions.append(findings.unplaced("process-primitive", "a multiprocessing queue, lock or event"))
     return report
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import sys
 import textwrap
 
@@ -269,16 +270,34 @@ def test_jupyter_kernel(programs):
                 message = str(error)
             assert "return x * GAIN  # shown" in message, message
             """),
+        "def fails(rank):\n    a = 1\n    b = 0\n    return a / b",
     ]
     programs.write("kernels/own/kernel.json", _kernel_spec())
     program = f"""
         import nbformat, nbclient
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in {cells!r}])
+        failing = nbformat.v4.new_code_cell("spawnsafe.run(fails, warm=True)")
+        failing.metadata.tags = ["raises-exception"]
+        notebook.cells.append(failing)
         nbclient.NotebookClient(notebook, kernel_name="own", timeout=140).execute()
+        print(*failing.outputs[-1].traceback)
     """
-    programs.script(program, env={"JUPYTER_PATH": str(programs.folder)})
+    shown = programs.script(program, env={"JUPYTER_PATH": str(programs.folder)}).out
+    assert re.search(r"--> 4 +return a / b", re.sub(r"\x1b\[[\d;]*m", "", shown)), shown
 
 
 def _kernel_spec():
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     return json.dumps({"argv": command, "display_name": "own", "language": "python"})
+
+
+def test_a_script_that_scales_the_collectors_threshold(programs):
+    programs.script("""
+        import gc, spawnsafe
+
+        young, middle, old = gc.get_threshold()
+        gc.set_threshold(young * 3, middle * 2, old)
+
+        if __name__ == "__main__":
+            assert spawnsafe.run(lambda rank: gc.get_threshold()) == [(young * 3, middle * 2, old)]
+    """)

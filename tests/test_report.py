@@ -152,8 +152,8 @@ def test_each_kind_has_its_own_fix(tmp_path):
     assert {(culprit.kind, culprit.path.partition(".")[2].partition("[")[0]) for culprit in found} == {
         (kind, kind.replace("-", "_")) for kind in kinds
     }
-    assert len({culprit.fix for culprit in found}) == len(kinds)
-    assert "{**vars(self), 'connection': None}  # in class Holder" in found[7].fix
+    assert len({(culprit.reason, culprit.fix) for culprit in found}) == len(kinds)
+    assert "'connection': None, 'unpicklable': None}  # in class Holder" in found[7].fix
     assert "a session can't be moved" in found[-1].reason
 
 
@@ -328,3 +328,14 @@ def test_too_little_shared_memory(programs):
     assert ran.returncode == 0 and "<global table>" in ran.stderr, ran.stderr
     for expected in ("needs 16.0 MB", "8.4 MB is free", "args[0][1].weight (16.0 MB)", "--shm-size"):
         assert expected in ran.stdout
+
+
+def test_the_suggested_getstate_leaves_out_every_culprit_of_its_class():
+    class Tables:
+        def __init__(self):
+            self.size, self.images, self.labels = 3, sqlite3.connect(":memory:"), sqlite3.connect(":memory:")
+
+    fix = spawnsafe.check(print, (Tables(),), load=False).culprits[0].fix
+    exec(next(line for line in fix.splitlines() if line.startswith("def ")), suggested := {})
+    Tables.__getstate__ = suggested["__getstate__"]
+    assert spawnsafe.check(print, (Tables(),), load=False).way == "spawn"

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import dataclasses
 import errno
 import gc
 import multiprocessing
@@ -30,7 +31,7 @@ from torch.multiprocessing import ProcessContext, ProcessExitedException, Proces
 import spawnsafe
 from spawnsafe._ranks.custody import family
 from spawnsafe._ranks.inside import entry
-from spawnsafe._ranks.supervision import inquest, postmortem, starter, supervisor
+from spawnsafe._ranks.supervision import diagnosis, postmortem, starter, supervisor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look at /proc and /dev/shm")
 FOR_GOOD = 600
@@ -109,7 +110,7 @@ def test_a_rank_stuck_in_its_finally_block_still_shows_its_exception(tmp_path, m
             dist.destroy_process_group()
             time.sleep(FOR_GOOD)
 
-    monkeypatch.setattr(inquest, "_TIME_TO_SETTLE", 0.5)
+    monkeypatch.setattr(diagnosis, "_TIME_TO_SETTLE", 0.5)
     error = failure_of(work, nprocs=2)
     assert "Rank 1 was in an `except` or `finally` block" in notes(error) and "ValueError: bad batch" in notes(error)
 
@@ -233,7 +234,7 @@ def test_exit_codes(monkeypatch):
 
     assert spawnsafe.run(lambda rank: sys.exit([0, None][rank]), nprocs=2) == [None, None]
     assert failure_of(lambda rank: sys.exit(""), expected=ProcessExitedException).exit_code == 1
-    monkeypatch.setattr(inquest, "_TIME_TO_SETTLE", 0.2)
+    monkeypatch.setattr(diagnosis, "_TIME_TO_SETTLE", 0.2)
     assert failure_of(exits_but_lingers, expected=ProcessExitedException).exit_code == 3
 
 
@@ -415,6 +416,23 @@ def test_ctrl_z_a_schedulers_warning_and_ctrl_c_reach_the_ranks(programs):
         os.killpg(parent.pid, signal.SIGINT)
         assert parent.wait(60) == -signal.SIGINT
         assert len(list(programs.folder.glob("saved-*"))) == 2
+
+
+def test_sigterm_lets_the_ranks_finish_before_the_parent_ends(programs):
+    with job(programs, "spawn") as (parent, ranks):
+        parent.terminate()
+        assert parent.wait(60) == -signal.SIGTERM
+        assert len(list(programs.folder.glob("saved-*"))) == 2 and not any(map(family.is_alive, ranks))
+
+
+@pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.SIG_IGN, print])
+def test_the_programs_sigterm_handler_is_kept(handler):
+    before = signal.signal(signal.SIGTERM, handler)
+    try:
+        spawnsafe.spawn(lambda rank, parent: handler and os.kill(parent, signal.SIGTERM), (os.getpid(),))
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def test_sigterm_to_every_process_of_the_job_leaves_no_file(programs):
@@ -618,3 +636,15 @@ def test_a_stalled_load_names_the_ranks_it_waits_for(tmp_path, monkeypatch, capl
     monkeypatch.setattr(supervisor, "_STALL", 0.2)
     monkeypatch.setattr(caplog.handler, "filters", [let_it_go])
     assert spawnsafe.run(lambda rank, slow: said.exists(), (Slow(),), nprocs=2) == [True, True]
+
+
+def test_a_frozen_exception_is_reported():
+    @dataclasses.dataclass(frozen=True)
+    class BadBatch(Exception):
+        index: int
+
+    def work(rank):
+        raise BadBatch(7)
+
+    error = failure_of(work)
+    assert "BadBatch: 7" in str(error) and error.__cause__.index == 7 and error.__cause__.__traceback__

@@ -105,6 +105,25 @@ def test_attribute_that_cannot_go_is_left_out_with_one_warning():
     assert not first.source["data"].is_shared()
 
 
+def test_an_attribute_that_fails_to_load_is_named_by_join():
+    tensor = torch.zeros(1)
+    tensor.broken = FailsToLoad()
+    context = spawnsafe.spawn(lambda rank, tensor: None, (tensor,), join=False, warm=True)
+    with pytest.warns(SpawnSafeWarning, match="broken") as caught:
+        assert context.join(60) and context.join()
+    assert len(caught) == 1
+
+
+def test_attributes_that_a_result_loses_are_named():
+    def make():
+        tensor = torch.zeros(1)
+        tensor.feed, tensor.broken, tensor.good = (n for n in ()), FailsToLoad(), 1
+        return tensor
+
+    with pytest.warns(SpawnSafeWarning, match=r"(?s)result\.feed.*broken"):
+        assert vars(in_rank(make)) == {"good": 1}
+
+
 def test_non_leaf_arrives_detached_and_the_original_is_untouched():
     result = torch.ones(1, requires_grad=True) * 2
     with pytest.warns(SpawnSafeWarning, match=r"(?s)args\[0\].*detached"):

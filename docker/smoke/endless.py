@@ -1,4 +1,4 @@
-"""Two ranks that print their process ids and then wait to be stopped."""
+"""Two ranks that print their process ids and then wait to be stopped, which takes them a second."""
 
 import os
 import time
@@ -7,8 +7,13 @@ import torch.multiprocessing as mp
 
 
 def wait(rank: int) -> None:
-    os.write(1, b"%d\n" % os.getpid())
-    time.sleep(600)
+    try:
+        os.write(1, b"%d\n" % os.getpid())
+        while True:
+            time.sleep(0.1)
+    finally:
+        time.sleep(1)
+        os.write(1, b"saved\n")
 
 
 if __name__ == "__main__":

@@ -78,10 +78,12 @@ def sigterm_ends_all_ranks() -> None:
             assert ranks < set(family)
             tini.terminate()
             assert tini.wait(60) == 128 + signal.SIGTERM
+            assert not any(map(is_running, ranks)), "as process 1, tini would have cut the ranks short"
             deadline = time.monotonic() + 20
             while left := list(filter(is_running, family)):
                 assert time.monotonic() < deadline, f"still running: {left}"
                 time.sleep(0.1)
+            expect(tini.stdout.read().decode(), "saved", times=2)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(tini.pid, signal.SIGKILL)

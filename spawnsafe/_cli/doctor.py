@@ -65,7 +65,7 @@ def _versions() -> Iterator[Line]:
         yield Line("torch_xla", f"{xla}, which is not built for this torch", fix, fatal=True)
     else:
         yield Line("torch_xla", xla or "not installed")
-    yield Line("libraries", ", ".join(f"{name} {_version(name)}" for name in ("cloudpickle", "psutil", "tblib")))
+    yield Line("libraries", ", ".join(f"{name} {_version(name)}" for name in ("cloudpickle", "psutil")))
 
 
 def _opt_in() -> Iterator[Line]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from spawnsafe import _upstream
 from spawnsafe._payload.inspection import namespace_of
-from spawnsafe._preflight.report import Finding, Report, SpawnSafeWarning, warn
+from spawnsafe._preflight.report import Report, SpawnSafeWarning, warn
 
 # What has been called unrecognised. It is in the environment so that the ranks don't say it again.
 _ALREADY_SAID = "_SPAWNSAFE_UNRECOGNISED"
@@ -85,13 +85,14 @@ def _recognised(function: Any, leading: list[str]) -> inspect.Signature | None:
 
 
 def _leave_alone(what: str) -> None:
+    from spawnsafe._preflight import findings
+
     said = os.environ.get(_ALREADY_SAID, "").split()
     if what in said:
         return
     os.environ[_ALREADY_SAID] = " ".join([*said, what])
-    reason = "spawnsafe does not recognise the internals of this release, and leaves it as it is."
     try:
-        warn(Report(warnings=[Finding("unrecognised", what, reason=reason, fix="Upgrade spawnsafe.")]))
+        warn(Report(warnings=[findings.unplaced("unrecognised", what)]))
     except SpawnSafeWarning as warning:  # under `-W error`, this would break the import of torch
         print(f"spawnsafe: {warning}", file=sys.stderr)
 

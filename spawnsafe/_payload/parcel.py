@@ -12,6 +12,9 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from spawnsafe._payload.pack import Payload
 
+# Of buffers and storages that share a block of memory: what torch gives its own, for vector instructions.
+ALIGNMENT = 64
+
 
 class Buffer(NamedTuple):
     span: range
@@ -44,7 +47,7 @@ def write(payload: Payload, file: IO[bytes], copy_storages: bool) -> list[Any]:
 
 def append(file: IO[bytes], data: memoryview) -> range:
     file.seek(0, os.SEEK_END)
-    file.write(bytes(-file.tell() % 64))
+    file.write(bytes(-file.tell() % ALIGNMENT))
     start = file.tell()
     file.write(data)
     return range(start, start + data.nbytes)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from spawnsafe._payload.call import Unsendable
@@ -28,6 +29,11 @@ class Sighting(NamedTuple):
     trail: Trail | None
     detail: str = ""
     name: str | None = None
+
+
+class _Attribute(NamedTuple):
+    owner: type
+    name: str
 
 
 def describe(payload: Payload) -> Report:
@@ -70,27 +76,38 @@ def load_culprits(payload: Payload, failures: list[tuple[int, str]]) -> list[Fin
 
 def unplaced(kind: str, path: str, detail: str = "") -> Finding:
     """A finding about something that has no trail."""
-    return dataclasses.replace(_finding(Sighting(kind, object, None, detail)), path=path, type="")
+    return dataclasses.replace(_finding(Sighting(kind, object, None, detail), {}), path=path, type="")
+
+
+def left_out(names: Iterable[str]) -> list[Finding]:
+    return [unplaced("left-out", name) for name in names]
+
+
+def left_out_in_packing(payload: Payload) -> list[Finding]:
+    failures = payload.walker.left_out if payload.walker else []
+    return fold(Sighting("left-out", failure.subject, failure.trail) for failure in failures)
 
 
 def fold(sightings: Iterable[Sighting]) -> list[Finding]:
     alike: dict[object, list[Sighting]] = {}
+    # A class has one `__getstate__`, so the line that we suggest must leave out all that it should.
+    to_drop: dict[type, dict[str, None]] = {}
     for sighting in sightings:
+        if (held := _as_attribute(sighting.trail)) and "{drop}" in _ADVICE.get(sighting.kind, ("", ""))[1]:
+            to_drop.setdefault(held.owner, {})[held.name] = None
         key = (sighting.kind, sighting.subject, sighting.name, paths.path(sighting.trail, any_key=True))
         alike.setdefault(key, []).append(sighting)
     found = []
     for group in alike.values():
         if len(group) > _FEW or group[0].trail is None:
-            found.append(dataclasses.replace(_finding(group[0]), count=len(group)))
+            found.append(dataclasses.replace(_finding(group[0], to_drop), count=len(group)))
         else:
-            found += dict.fromkeys(map(_finding, group))
+            found += dict.fromkeys(_finding(sighting, to_drop) for sighting in group)
     return found
 
 
 def _warnings(payload: Payload) -> list[Finding]:
-    noted = [_noted(note) for note in payload.notes if note.kind in advice.WARNINGS]
-    left_out = payload.walker.left_out if payload.walker else []
-    return fold([*noted, *(Sighting("left-out", failure.subject, failure.trail) for failure in left_out)])
+    return fold(_noted(note) for note in payload.notes if note.kind in advice.WARNINGS) + left_out_in_packing(payload)
 
 
 def _noted(note: Note) -> Sighting:
@@ -103,14 +120,19 @@ def _culprit(failure: Failure) -> Sighting:
     return Sighting(kind, failure.subject, failure.trail, errors.detail(error) if kind == "unpicklable" else "")
 
 
-def _finding(sighting: Sighting) -> Finding:
-    kind, trail = sighting.kind, sighting.trail
+def _as_attribute(trail: Trail | None) -> _Attribute | None:
+    if trail is None or trail.parent is None or trail.via is not Via.ATTRIBUTE or not trail.key.isidentifier():
+        return None
+    return _Attribute(type(trail.parent.obj), trail.key)
+
+
+def _finding(sighting: Sighting, to_drop: Mapping[type, Iterable[str]]) -> Finding:
+    kind, trail, held = sighting.kind, sighting.trail, _as_attribute(sighting.trail)
     reason, fix = _ADVICE.get(kind) or (advice.CONVERSIONS[kind], "")
-    attribute = trail is not None and trail.via is Via.ATTRIBUTE and trail.key.isidentifier()
-    name = trail.key if trail is not None and attribute else "value"
-    if trail is not None and trail.parent is not None and attribute:
-        owner = type(trail.parent.obj).__name__
-        drop = f"def __getstate__(self): return {{**vars(self), {name!r}: None}}  # in class {owner}"
+    name = held.name if held else "value"
+    if held:
+        dropped = "".join(f", {each!r}: None" for each in itertools.islice(to_drop.get(held.owner, ()), _FEW))
+        drop = f"def __getstate__(self): return {{**vars(self){dropped}}}  # in class {held.owner.__name__}"
     else:
         drop = "value = make(settings)  # where it is used; keep only the settings here"
         fix = "\n".join(line for line in fix.splitlines() if "self.{name}" not in line)

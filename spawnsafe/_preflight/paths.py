@@ -11,6 +11,7 @@ from typing import Any
 from spawnsafe import _upstream
 from spawnsafe._payload.inspection import instance_dict
 from spawnsafe._payload.trail import HEAD_STEPS, Trail, Via
+from spawnsafe._rebuild import MAIN_NAMES
 
 _TAIL_STEPS = 6
 _LONGEST_KEY = 60
@@ -39,7 +40,7 @@ def named_part(trail: Trail | None) -> Trail | None:
 def type_name(cls: type) -> str:
     name = cls.__qualname__.rpartition("<locals>.")[2]
     module = str(getattr(cls, "__module__", "builtins"))
-    return name if module in ("builtins", "__main__", "__mp_main__") else f"{module}.{name}"
+    return name if module in ("builtins", *MAIN_NAMES) else f"{module}.{name}"
 
 
 def _last_steps(trail: Trail | None, count: int) -> list[Trail]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from spawnsafe import _upstream
 from spawnsafe._payload.pack import Payload
-from spawnsafe._payload.parcel import is_storage
+from spawnsafe._payload.parcel import ALIGNMENT, is_storage
 from spawnsafe._preflight import sizes, text
 from spawnsafe._preflight.report import Finding
 
@@ -50,7 +50,7 @@ def descriptor_limit() -> int:
 def _memory(payload: Payload, storages: list[Any]) -> Finding | None:
     if not storages or not os.path.isdir(SHARED_MEMORY):
         return None
-    unit = 64 if is_crowded(storages, 1) and _upstream.can_move_storage() else mmap.PAGESIZE
+    unit = ALIGNMENT if is_crowded(storages, 1) and _upstream.can_move_storage() else mmap.PAGESIZE
     need = sum(storage.nbytes() + -storage.nbytes() % unit for storage in storages)
     usage = shutil.disk_usage(SHARED_MEMORY)
     if need <= usage.free or not usage.total:  # a tmpfs without a size reports none

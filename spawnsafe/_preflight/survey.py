@@ -47,5 +47,5 @@ def _without_extras(packer: Packer, nprocs: int, payload: Payload) -> tuple[Payl
     packer.with_extras = False
     smaller, report = survey(packer, nprocs, thorough=True)
     if report.ok:
-        report.warnings += [findings.unplaced("left-out", name) for _, name in payload.segments[1:]]
+        report.warnings += findings.left_out(name for _, name in payload.segments[1:])
     return smaller, report

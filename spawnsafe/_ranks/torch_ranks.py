@@ -8,12 +8,14 @@ from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, 
 
 from spawnsafe import _upstream
 from spawnsafe._options import Options
+from spawnsafe._preflight import findings
+from spawnsafe._preflight.report import Report, warn
 from spawnsafe._ranks.inside import torch_entry
 from spawnsafe._ranks.inside.orders import Job, Orders
 from spawnsafe._ranks.supervision import postmortem, unattended
 from spawnsafe._ranks.supervision.supervisor import Supervisor
 from spawnsafe._ranks.transport.failure import Failure
-from spawnsafe._ranks.warm.helpers import Helper
+from spawnsafe._ranks.warm.client import Helper
 
 
 class TorchRanks(Supervisor):
@@ -69,7 +71,7 @@ class TorchRanks(Supervisor):
 class SupervisedContext(ProcessContext):
     def __init__(self, ranks: TorchRanks, stock: ProcessContext) -> None:
         super().__init__(stock.processes, stock.error_files)
-        self._ranks = ranks
+        self._ranks, self._has_warned = ranks, False
 
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
         """As torch's: wait until a rank ends, and return whether all have."""
@@ -79,6 +81,9 @@ class SupervisedContext(ProcessContext):
         finally:
             for index in ranks.watch.exit_codes:
                 self.sentinels.pop(ranks.watch.popens[index].sentinel, None)
+        left_out = [] if self._has_warned else ranks.load_remarks()
         if ranks.is_over():
             ranks.release()
+        self._has_warned |= bool(left_out)
+        warn(Report(warnings=findings.left_out(left_out)))
         return ranks.is_over()

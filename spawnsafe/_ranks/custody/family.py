@@ -91,11 +91,8 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)  # psutil first checks that the id has not been reused
 
 
-def _wait(processes: Iterable[psutil.Process], seconds: float) -> bool:
+def _wait(processes: Iterable[psutil.Process], seconds: float) -> None:
     # Not psutil.wait_procs, which would take the exit codes from multiprocessing.
     deadline, pause = time.monotonic() + seconds, 0.002
-    while any(map(is_alive, processes)):
-        if time.monotonic() >= deadline:
-            return False
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(pause := min(pause * 1.5, 0.05))
-    return True

@@ -99,5 +99,5 @@ def _arrive(delivery: Delivery, script: dict[str, str], setup: Callable[[], None
     if left_out:
         from spawnsafe._preflight import findings, report
 
-        report.warn(report.Report(warnings=[findings.unplaced("left-out", name) for name in left_out]))
+        report.warn(report.Report(warnings=findings.left_out(left_out)))
     return process

@@ -96,7 +96,7 @@ class Rank:
     def _report_loaded(self, remarks: list[Any]) -> None:
         self.board.post("loaded", self.index, remarks)
         if not self.orders.parent_releases and len(self.board.posted("loaded")) == self.orders.barrier:
-            self.board.release(go=True)
+            self.board.open_gate(go=True)
 
     def run(self, rank: int) -> None:
         fn, args, kwargs = self.job
@@ -129,14 +129,15 @@ class Rank:
         if stage is not Stage.RUN and self.orders.barrier and not self.orders.parent_releases:
             # The parent may be busy elsewhere for a long time, so say it here too, as torch's ranks do.
             sys.stderr.write(record.text)
-            self.board.release(go=False)
+            self.board.open_gate(go=False)
 
     @contextlib.contextmanager
     def reporting(self, stage: Stage) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # drop this frame
+            # Drop this frame. A frozen dataclass would refuse an assignment.
+            BaseException.with_traceback(error, error.__traceback__ and error.__traceback__.tb_next)
             if stage is Stage.RUN and failure.is_clean_exit(error):
                 return
             if self.is_this_process():

@@ -26,6 +26,6 @@ def run_rank(index: int) -> None:
     if _interrupt_handler:
         signal.signal(signal.SIGINT, _interrupt_handler.pop())
     with rank.reporting(Stage.RUN):
-        if not rank.orders.trial and (not rank.orders.barrier or rank.board.wait_for_release()):
+        if not rank.orders.trial and (not rank.orders.barrier or rank.board.wait_at_gate()):
             rank.run(index)
     rank.report_done()

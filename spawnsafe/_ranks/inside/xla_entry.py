@@ -18,7 +18,7 @@ from spawnsafe._ranks.transport.failure import Stage
 def arrive(rank: entry.Rank) -> None:
     """Load once for all of this process's devices, and leave the runtime alone until every process has."""
     rank.arrive()
-    if not rank.board.wait_for_release():
+    if not rank.board.wait_at_gate():
         raise SystemExit(0)
     # KeyboardInterrupt would reach only this thread, which would then wait for the devices' threads for ever.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -17,18 +17,19 @@ from typing import Any
 
 from spawnsafe._fork import pools
 from spawnsafe._options import Options
+from spawnsafe._preflight.report import Report, warn
 from spawnsafe._ranks.custody import leftovers
-from spawnsafe._ranks.custody.keeper import Custody
+from spawnsafe._ranks.custody.custody import Custody
 from spawnsafe._ranks.inside import below
 from spawnsafe._ranks.inside.entry import Rank
 from spawnsafe._ranks.inside.orders import Orders
-from spawnsafe._ranks.supervision import inquest, postmortem, starter
+from spawnsafe._ranks.supervision import diagnosis, postmortem, starter, termination
 from spawnsafe._ranks.supervision.watch import Watch
 from spawnsafe._ranks.transport import replies
 from spawnsafe._ranks.transport.failure import Failure
 from spawnsafe._ranks.transport.logs import Logs
 from spawnsafe._ranks.transport.shipment import Shipment
-from spawnsafe._ranks.warm.helpers import Helper
+from spawnsafe._ranks.warm.client import Helper
 
 _STALL = 60.0
 _log = logging.getLogger("spawnsafe")
@@ -90,40 +91,32 @@ class Supervisor(abc.ABC):
         while not self.wait(self.has_loaded, _STALL):
             waiting = sorted(set(range(len(self.watch.popens))) - self.board.posted("loaded"))
             _log.warning("spawnsafe: still waiting for %s to load", postmortem.ranks(waiting))
+        return self.load_remarks()
+
+    def load_remarks(self) -> list[Any]:
         return list(dict.fromkeys(remark for some in self.board.read_all("loaded").values() for remark in some))
 
     def finish(self) -> dict[int, Any]:
         """Let the ranks enter `fn` and wait for the end. Return their results, if they keep any."""
-        self.board.release(go=True)
+        self.board.open_gate(go=True)
         self.wait(self.is_over)
         results = {rank: replies.read(self.board.path("result", rank)) for rank in sorted(self.board.posted("result"))}
         self.release()
-        return results
+        warn(Report(warnings=list(dict.fromkeys(found for reply in results.values() for found in reply.warnings))))
+        return {rank: reply.value for rank, reply in results.items()}
 
     def wait(self, until: Callable[[], bool], timeout: float | None = None, grace_period: float | None = None) -> bool:
         """Return whether `until()` came true in time. Raise if the launch fails first."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        allowed = math.inf if self._options.timeout is None else self._options.timeout
-        limit = self._started + allowed
-        while True:
-            with self._lock:
-                if not self._released:
-                    self._poll()
-                    if self.watch.failures():
-                        self._fail(grace_period)
-                if self.pending_error is not None:
-                    try:
-                        raise self.pending_error
-                    finally:  # a reference from this frame would keep the launch alive until a collection
-                        self.pending_error = None
-                if self._released or until():
-                    return True
-                if time.monotonic() >= limit:
-                    with self.attended():
-                        raise inquest.timeout_error(self.watch, self._custody, allowed)
-            if time.monotonic() >= deadline:
-                return False
-            self.watch.doze(min(deadline, limit) - time.monotonic())
+        with termination.deferred() as terminated:
+            while not self._has_come(until, grace_period):
+                if terminated():
+                    self.abort(interrupted=True)
+                elif time.monotonic() >= deadline:
+                    return False
+                else:
+                    self.watch.doze(deadline - time.monotonic())
+        return True
 
     def abort(self, interrupted: bool) -> None:
         if not self._released:
@@ -177,13 +170,31 @@ class Supervisor(abc.ABC):
         if isinstance(self._orders.cargo, Shipment):
             self._orders.cargo.close()
 
+    def _has_come(self, until: Callable[[], bool], grace_period: float | None) -> bool:
+        with self._lock:
+            if not self._released:
+                self._poll()
+                if self.watch.failures():
+                    self._fail(grace_period)
+            if self.pending_error is not None:
+                try:
+                    raise self.pending_error
+                finally:  # a reference from this frame would keep the launch alive until a collection
+                    self.pending_error = None
+            if self._released or until():
+                return True
+            if self._options.timeout is not None and time.monotonic() >= self._started + self._options.timeout:
+                with self.attended():
+                    raise diagnosis.timeout_error(self.watch, self._custody, self._options.timeout)
+            return False
+
     def _poll(self) -> None:
         self.watch.poll()
 
     def _fail(self, grace_period: float | None) -> None:
         with self.attended():
-            self.cause = cause = inquest.cause(self.watch, self.failed_rank_exits)
-            suspicions = inquest.suspicions(self.watch, self._custody) if cause.bystander else []
+            self.cause = cause = diagnosis.cause(self.watch, self.failed_rank_exits)
+            suspicions = diagnosis.suspicions(self.watch, self._custody) if cause.bystander else []
             if grace_period is not None:  # torch's `join(grace_period=)` first lets the others end by themselves
                 self.watch.linger(grace_period)
             others = [failure for failure in self.watch.failures() if failure is not cause]

@@ -13,8 +13,8 @@ from typing import Any
 
 from spawnsafe import _upstream
 from spawnsafe._payload.call import Call
+from spawnsafe._payload.parcel import ALIGNMENT
 
-_ALIGNMENT = 64
 _BY_NAME = "by name"
 
 
@@ -25,7 +25,7 @@ def gather(storages: list[Any]) -> None:
             for storage in storages:
                 _settle(storage.share_memory_(), _BY_NAME)
         return
-    sizes = [storage.nbytes() + -storage.nbytes() % _ALIGNMENT for storage in storages]
+    sizes = [storage.nbytes() + -storage.nbytes() % ALIGNMENT for storage in storages]
     arena, offset = _upstream.new_shared_storage(sum(sizes)), 0
     for storage, size in zip(storages, sizes, strict=True):
         room = arena[offset : offset + storage.nbytes()]

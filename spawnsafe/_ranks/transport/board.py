@@ -49,11 +49,18 @@ class Board:
             self._bell_pull.send_bytes(b"")
 
     def read(self, topic: str, index: int) -> Any:
+        if not self._is_ours():
+            raise FileNotFoundError(self.folder)
         with open(self.path(topic, index), "rb") as file:
             return pickle.load(file)
 
     def read_all(self, topic: str) -> dict[int, Any]:
-        return {index: self.read(topic, index) for index in sorted(self.posted(topic))}
+        """What is still there to read, which is nothing once the launch has been cleaned up."""
+        messages = {}
+        for index in sorted(self.posted(topic)):
+            with contextlib.suppress(FileNotFoundError):
+                messages[index] = self.read(topic, index)
+        return messages
 
     def posted(self, topic: str) -> set[int]:
         seen = self._seen.setdefault(topic, set())
@@ -71,13 +78,13 @@ class Board:
         while self.bell.poll():
             self.bell.recv_bytes()
 
-    def release(self, go: bool) -> None:
+    def open_gate(self, go: bool) -> None:
         """End the ranks' wait, to enter `fn` or to leave."""
         if go:
             open(self.place(_OPEN, 0), "wb").close()
         self._gate_key.send_bytes(b"")
 
-    def wait_for_release(self) -> bool:
+    def wait_at_gate(self) -> bool:
         self._gate.poll(None)
         return os.path.exists(self.path(_OPEN, 0))
 

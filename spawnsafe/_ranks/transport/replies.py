@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 from spawnsafe._payload import load, parcel
 from spawnsafe._payload.call import labelled
@@ -12,9 +12,15 @@ from spawnsafe._payload.converter import Destination
 from spawnsafe._payload.homes import Homes
 from spawnsafe._payload.pack import Packer
 from spawnsafe._preflight import findings
-from spawnsafe._preflight.report import PreflightError
+from spawnsafe._preflight.report import Finding, PreflightError
+from spawnsafe._ranks.transport import tracebacks
 
 _TRAILER = 8
+
+
+class Reply(NamedTuple):
+    value: Any
+    warnings: list[Finding]  # of what was left out on the way
 
 
 def write(path: str, name: str, value: Any) -> None:
@@ -22,42 +28,40 @@ def write(path: str, name: str, value: Any) -> None:
     if payload.culprits:
         raise PreflightError(findings.describe(payload))
     with open(path, "wb") as file:
-        manifest = pickle.dumps((payload.segments, parcel.write(payload, file, copy_storages=True)))
+        attachments = parcel.write(payload, file, copy_storages=True)
+        manifest = pickle.dumps((payload.segments, attachments, findings.left_out_in_packing(payload)))
         file.write(manifest + len(manifest).to_bytes(_TRAILER, "little"))
 
 
-def read(path: str) -> Any:
+def read(path: str) -> Reply:
     with open(path, "rb") as file:
         mapped = parcel.open_map(file.fileno())
     length = int.from_bytes(mapped[-_TRAILER:], "little")
-    segments, attachments = pickle.loads(mapped[-_TRAILER - length : -_TRAILER])
+    segments, attachments, warnings = pickle.loads(mapped[-_TRAILER - length : -_TRAILER])
     with load.attaching(parcel.resolve(attachments, mapped, copy=True)):
-        return load.load(mapped, segments)[0]
+        value, left_out = load.load(mapped, segments)
+    return Reply(value, warnings + findings.left_out(left_out))
 
 
 def write_exception(path: str, error: BaseException) -> None:
     """With its causes if they can travel, else alone, else not at all: the parent has the text anyway."""
-    from tblib import Traceback
-
     chain = [error]
     while (link := _displayed_before(chain[-1])) is not None and not any(link is seen for seen in chain):
         chain.append(link)
     for errors in (chain, chain[:1]):
         with contextlib.suppress(Exception):
-            links = [(e, e.__traceback__ and Traceback(e.__traceback__), e.__cause__ is not None) for e in errors]
+            links = [(e, tracebacks.places(e), e.__cause__ is not None) for e in errors]
             return write(path, "exception", links)
     return None
 
 
 def read_exception(path: str) -> BaseException | None:
     try:
-        earlier, links = None, read(path)[::-1]
-        records = [record for _, record, _ in links]
-        # tblib's frames point back at their callers. A generator ends that chain, which would hold the launch.
-        tracebacks = list(record and record.as_traceback() for record in records)  # noqa: C400
-        for (error, _, caused), traceback in zip(links, tracebacks, strict=True):
-            error.__traceback__ = traceback
-            setattr(error, "__cause__" if caused else "__context__", earlier)
+        earlier = None
+        for error, places, caused in reversed(read(path).value):
+            # A frozen dataclass refuses the plain way.
+            object.__setattr__(error, "__traceback__", tracebacks.rebuild(places))
+            object.__setattr__(error, "__cause__" if caused else "__context__", earlier)
             earlier = error
     except Exception:
         return None

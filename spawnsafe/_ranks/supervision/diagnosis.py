@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from spawnsafe._ranks.custody import inquiry
-from spawnsafe._ranks.custody.keeper import Custody
+from spawnsafe._ranks.custody.custody import Custody
 from spawnsafe._ranks.supervision import postmortem
 from spawnsafe._ranks.supervision.watch import Watch
 from spawnsafe._ranks.transport.failure import Failure
