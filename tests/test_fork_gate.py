@@ -93,7 +93,7 @@ def test_parent_state_runs_correctly_or_refuses(programs, state):
         pytest.skip("this starts the CUDA driver, which test_cuda.py covers")
     outcome = programs.python(REPOSITORY / "scripts/fork_states.py", state, env=WITH_A_POOL).succeeded()
     allowed, named = EXPECTED[state]
-    (way,) = json.loads(outcome.out)
+    (way,) = json.loads(outcome.out.splitlines()[-1])  # torch 2.9's gloo prints too
     assert way in allowed, outcome.err
     assert named in outcome.err
     assert outcome.err.count("has computed") == (2 if way == "fork" else 0)

@@ -25,9 +25,9 @@ def test_plain_pickle_accepts_it_in_another_process(programs):
 
     namespace = {"__name__": "nowhere", "SCALE": 3}
     exec("def scale(x):\n    return x * SCALE", namespace)
-    (programs.folder / "calls").write_bytes(
-        pickle.dumps([countdown, decorated, spawnsafe.portable(namespace["scale"])], 2)
-    )
+    with pytest.warns(spawnsafe.SpawnSafeWarning, match="closure variable guard"):
+        calls = pickle.dumps([countdown, decorated, spawnsafe.portable(namespace["scale"])], 2)
+    (programs.folder / "calls").write_bytes(calls)
     program = f"""
         import pickle, sys
         sys.path.append({__file__.rpartition("/")[0]!r})
@@ -70,9 +70,3 @@ def test_it_keeps_sharing_under_torchs_own_launcher(programs):
             torch.multiprocessing.spawn(spawnsafe.portable(lambda rank: outbox.put(seen.add_(1).item())))
             assert outbox.get() == seen.item() == 1
     """)
-
-
-def test_a_copied_event_is_warned_of():
-    stop = threading.Event()
-    with pytest.warns(spawnsafe.SpawnSafeWarning, match="closure variable stop"):
-        pickle.dumps(spawnsafe.portable(lambda: stop.wait()))
