@@ -435,6 +435,17 @@ def test_the_programs_sigterm_handler_is_kept(handler):
         signal.signal(signal.SIGTERM, before)
 
 
+def test_a_native_sigterm_handler_is_kept(programs):
+    outcome = programs.script("""
+        import faulthandler, os, signal, spawnsafe
+
+        faulthandler.register(signal.SIGTERM, all_threads=False)
+        spawnsafe.spawn(lambda rank, parent: os.kill(parent, signal.SIGTERM), (os.getpid(),))
+        signal.raise_signal(signal.SIGTERM)
+    """)
+    assert "most recent call first" in outcome.err
+
+
 def test_sigterm_to_every_process_of_the_job_leaves_no_file(programs):
     with job(programs, "fork"):
         time.sleep(1)  # forked ranks are up before the janitor is

@@ -98,8 +98,9 @@ class Supervisor(abc.ABC):
 
     def finish(self) -> dict[int, Any]:
         """Let the ranks enter `fn` and wait for the end. Return their results, if they keep any."""
-        self.board.open_gate(go=True)
-        self.wait(self.is_over)
+        with termination.deferred():  # from before any rank is in `fn`
+            self.board.open_gate(go=True)
+            self.wait(self.is_over)
         results = {rank: replies.read(self.board.path("result", rank)) for rank in sorted(self.board.posted("result"))}
         self.release()
         warn(Report(warnings=list(dict.fromkeys(found for reply in results.values() for found in reply.warnings))))
@@ -108,9 +109,9 @@ class Supervisor(abc.ABC):
     def wait(self, until: Callable[[], bool], timeout: float | None = None, grace_period: float | None = None) -> bool:
         """Return whether `until()` came true in time. Raise if the launch fails first."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        with termination.deferred() as terminated:
+        with termination.deferred():
             while not self._has_come(until, grace_period):
-                if terminated():
+                if termination.is_pending():
                     self.abort(interrupted=True)
                 elif time.monotonic() >= deadline:
                     return False
