@@ -10,4 +10,4 @@ TORCH = {"3.10": "2.4.0", "3.11": "2.13.0", "3.12": "2.9.0", "3.13": "2.14.1", "
 def tests(session: nox.Session) -> None:
     session.install(f"torch=={TORCH[str(session.python)]}")
     session.install("--editable", ".[test]")
-    session.run("python", "-m", "pytest", "-m", "large or not large", *(session.posargs or ["-n", "2"]))
+    session.run("python", "-m", "pytest", "-m", "", *(session.posargs or ["-n", "2"]))

@@ -9,8 +9,8 @@ from __future__ import annotations
 import typing as _typing
 import warnings as _warnings
 
-from spawnsafe._payload import collector as _collector
-from spawnsafe._preflight.report import Finding, PreflightError, Report, SpawnSafeWarning
+from spawnsafe._pickling.gc_pause import gc_paused as _gc_paused
+from spawnsafe._report.report import Finding, PreflightError, Report, SpawnSafeWarning
 
 if _typing.TYPE_CHECKING:
     import os
@@ -33,8 +33,10 @@ __all__ = [
     "SpawnSafeWarning",
     "check",
     "install",
+    "per_process",
     "portable",
     "register",
+    "register_state",
     "run",
     "save",
     "spawn",
@@ -62,7 +64,7 @@ def spawn(
         ProcessRaisedException, ProcessExitedException: torch's, for the rank that failed first.
         TimeoutError: `timeout` has passed. The message has each rank's stack.
     """
-    with _collector.held_back():  # or these few imports set off a scan of all that torch has made
+    with _gc_paused():  # or these few imports set off a scan of all that torch has made
         from spawnsafe import _arguments, _torch_launch
 
     if _arguments.start_method(start_method) != "spawn":
@@ -117,13 +119,30 @@ def portable(fn: Callable[P, T]) -> Callable[P, T]:
     return fn if isinstance(fn, Portable) else Portable(fn)
 
 
-def register(cls: type[T], reducer: Callable[[T], Any]) -> None:
-    """Send instances of exactly this class as `reducer(obj)` says; it returns what `__reduce__` would."""
-    from spawnsafe._payload import conversions
+def per_process(factory: Callable[[], T]) -> T:
+    """Return a stand-in for `factory()`. Each process calls the factory on first use, so the object never travels."""
+    from spawnsafe import _per_process
+
+    return _per_process.per_process(factory)
+
+
+def register(cls: type[T], reducer: Callable[[T], Any], *, subclasses: bool = False) -> None:
+    """Send instances of this class as `reducer(obj)` says; it returns what `__reduce__` would.
+
+    With `subclasses`, that holds for instances of its subclasses too.
+    """
+    from spawnsafe._pickling import registry
 
     if not isinstance(cls, type) or not callable(reducer):
         raise TypeError("register() takes a class and a function: register(Client, lambda c: (Client, (c.url,)))")
-    conversions.register(cls, reducer)
+    registry.register(cls, reducer, subclasses)
+
+
+def register_state(name: str, capture: Callable[[], T], restore: Callable[[T], object]) -> None:
+    """With `inherit`, call `capture()` in the parent and give its result to `restore` in each child."""
+    from spawnsafe._state import providers
+
+    providers.register_state(name, capture, restore)
 
 
 def save(obj: object, f: str | os.PathLike[str] | IO[bytes]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from spawnsafe import _options
-from spawnsafe._payload.inspection import definer
+from spawnsafe._pickling.inspection import definer
 from spawnsafe._ranks.inside.orders import Job
 
 

@@ -13,20 +13,19 @@ from typing import IO, Any
 import torch
 
 from spawnsafe import _rebuild
-from spawnsafe._payload.call import Call, labelled
-from spawnsafe._payload.converter import Destination
-from spawnsafe._payload.homes import Homes
-from spawnsafe._payload.pack import Packer, Payload
-from spawnsafe._payload.script import reimportable
-from spawnsafe._preflight import findings
-from spawnsafe._preflight.report import PreflightError, Report, warn
+from spawnsafe._pickling.converter import Call, Destination, labelled
+from spawnsafe._pickling.main_script import reimportable
+from spawnsafe._pickling.pack import Packer, Payload
+from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._report import findings
+from spawnsafe._report.report import PreflightError, Report, warn
 
 
 def save(obj: object, f: Any) -> None:
     if not isinstance(f, str | os.PathLike) and not hasattr(f, "write"):
         raise TypeError(f"save() writes to a path or a binary file object, not to {type(f).__name__}")
     # A dry pass: nothing is written unless it can all be, and a plain object stays a plain file.
-    converted = _pack(obj, Homes(reimportable(or_unguarded=True)), _skip_storage).notes
+    converted = _pack(obj, ReceiverImports(reimportable(or_unguarded=True)), _skip_storage).notes
     plain = not converted and plain_pickle_accepts(obj)
     with _whole_or_not_at_all(f) as file:
         torch.save(obj, file, pickle_module=pickle if plain else _CONVERTING)
@@ -36,10 +35,10 @@ def save_or_rescue(stock: Callable[..., None], obj: object, f: Any, options: dic
     """`torch.save` under the opt-in. It is tried dry, because a real failure has already ruined the file."""
     if plain_pickle_accepts(obj, options.get("pickle_protocol", torch.serialization.DEFAULT_PROTOCOL)):
         return stock(obj, f, **options)
-    _pack(obj, Homes(None), _skip_storage)
+    _pack(obj, ReceiverImports(None), _skip_storage)
     with _whole_or_not_at_all(f) as file:
         stock(obj, file, **{**options, "pickle_module": _CONVERTING})
-    return warn(Report(warnings=[findings.unplaced("needs-spawnsafe", "torch.save")]))
+    return warn(Report(warnings=[findings.finding_without_path("needs-spawnsafe", "torch.save")]))
 
 
 def plain_pickle_accepts(obj: object, protocol: int = torch.serialization.DEFAULT_PROTOCOL) -> bool:
@@ -58,9 +57,9 @@ class _DryPickler(pickle.Pickler):
     persistent_id = staticmethod(_skip_storage)
 
 
-def _pack(obj: object, homes: Homes, persistent_id: Callable[[Any], Any] | None) -> Payload:
+def _pack(obj: object, receiver: ReceiverImports, persistent_id: Callable[[Any], Any] | None) -> Payload:
     root = Call(_rebuild.last, Call(_rebuild.check_format, _rebuild.FORMAT), labelled("obj", obj))
-    payload = Packer(root, Destination.FILE, homes, persistent_id=persistent_id).pack()
+    payload = Packer(root, Destination.FILE, receiver, persistent_id=persistent_id).pack()
     if payload.culprits:
         raise PreflightError(findings.describe(payload))
     return payload
@@ -76,7 +75,7 @@ class _ConvertingPickler:
 
     def dump(self, obj: object) -> None:
         # The script's own classes go by value, since the reader may be another program. One that has them uses its own.
-        self._file.write(_pack(obj, Homes(None), self.persistent_id).stream.getbuffer())
+        self._file.write(_pack(obj, ReceiverImports(None), self.persistent_id).stream.getbuffer())
 
 
 _CONVERTING = types.SimpleNamespace(__name__="spawnsafe", Pickler=_ConvertingPickler, dump=pickle.dump)

@@ -12,14 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from spawnsafe import _upstream
 from spawnsafe._fork import fallback
 from spawnsafe._options import Options
-from spawnsafe._payload.script import Script, reimportable
-from spawnsafe._preflight import checked, findings
-from spawnsafe._preflight.progress import Progress
-from spawnsafe._preflight.report import PreflightError, Report, warn
-from spawnsafe._preflight.survey import packer_for, survey
+from spawnsafe._pickling.main_script import Script, reimportable
 from spawnsafe._ranks import trial
 from spawnsafe._ranks.inside import below
 from spawnsafe._ranks.inside.orders import Job, Orders
@@ -28,6 +23,11 @@ from spawnsafe._ranks.supervision.supervisor import Supervisor
 from spawnsafe._ranks.transport.failure import Stage
 from spawnsafe._ranks.transport.shipment import Shipment, share
 from spawnsafe._ranks.warm.client import Helper, helper_if
+from spawnsafe._report import checked, findings
+from spawnsafe._report.progress import Progress
+from spawnsafe._report.report import PreflightError, Report, warn
+from spawnsafe._report.survey import packer_for, survey
+from spawnsafe._upstream import mp_internals
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Launch:
         if self._inherits:
             return self._fork(self._hazards(), look_spawned=None)
         if self.start_method != "fork":
-            _upstream.refuse_start_during_import()
+            mp_internals.refuse_start_during_import()
         return self._send(reimportable())
 
     def _send(self, script: Script | None) -> Any:
@@ -58,13 +58,13 @@ class Launch:
         if not report.ok:
             return self._fall_back(report)
         progress.step("packed", report)
-        below.children = packer.homes
+        below.children = packer.receiver
 
-        with helper_if(self.options.warm and self.start_method == "spawn", packer.homes, report) as helper:
+        with helper_if(self.options.warm and self.start_method == "spawn", packer.receiver, report) as helper:
             shipment = Shipment(payload, self.nprocs, self.start_method)
             if self.start_method == "fork":
                 report.warnings += fallback.hazards(None, self.nprocs)
-            ranks = self._start(Orders(shipment, packer.homes.script_import()), self.start_method, helper)
+            ranks = self._start(Orders(shipment, packer.receiver.script_import()), self.start_method, helper)
         del payload, shipment
         progress.step("shipped and started")
 

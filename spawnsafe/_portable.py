@@ -8,15 +8,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from spawnsafe import _rebuild, _upstream
-from spawnsafe._payload import conversions
-from spawnsafe._payload.call import Reduction, labelled, then
-from spawnsafe._payload.converter import Destination
-from spawnsafe._payload.homes import Homes
-from spawnsafe._payload.pack import Packer
-from spawnsafe._payload.script import reimportable
-from spawnsafe._preflight import findings
-from spawnsafe._preflight.report import PreflightError, warn
+from spawnsafe import _rebuild
+from spawnsafe._pickling import registry
+from spawnsafe._pickling.converter import Destination, Reduction, labelled, then
+from spawnsafe._pickling.main_script import reimportable
+from spawnsafe._pickling.pack import Packer
+from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._report import findings
+from spawnsafe._report.report import PreflightError, warn
+from spawnsafe._upstream import mp_internals
 
 
 class Portable:
@@ -45,9 +45,9 @@ class Portable:
 
     def __reduce__(self) -> Reduction:
         # While a process starts, the reader is known to be a child, which imports the same script.
-        homes = Homes(reimportable() if _upstream.is_spawning() else None)
-        destination = Destination.NESTED if _upstream.is_spawning() else Destination.BYTES
-        packer = Packer(labelled("fn", self), destination, homes)
+        receiver = ReceiverImports(reimportable() if mp_internals.is_spawning() else None)
+        destination = Destination.NESTED if mp_internals.is_spawning() else Destination.BYTES
+        packer = Packer(labelled("fn", self), destination, receiver)
         payload = packer.pack()
         if payload.culprits:
             raise PreflightError(findings.describe(payload))
@@ -59,4 +59,4 @@ def _take_apart(portable: Portable) -> Reduction:
     return then(_rebuild.blank, (Portable, (), {}), _rebuild.set_fields, vars(portable))
 
 
-conversions.register(Portable, _take_apart)
+registry.register(Portable, _take_apart)

@@ -24,7 +24,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from spawnsafe import _upstream
+from spawnsafe._upstream import mp_internals, torch_internals
 
 FORMAT = 1
 MAIN_NAMES = ("__main__", "__mp_main__")
@@ -37,7 +37,7 @@ homes: dict[str, Home] = {}
 # The tokens that came from another process, and so are known there.
 arrived: set[str] = set()
 # A child that imports no script puts its empty `__main__` here, for the sender's to move into.
-vacant_main: list[types.ModuleType] = []
+empty_main: list[types.ModuleType] = []
 
 # Functions and classes are made empty and then filled. One that this process already had is never
 # listed here, which keeps a load from rewriting it.
@@ -76,7 +76,7 @@ def imported_module(name: str) -> types.ModuleType:
 
 
 def imported_globals(name: str) -> dict[str, Any]:
-    return _upstream.script_globals() if name in MAIN_NAMES else vars(importlib.import_module(name))
+    return mp_internals.script_globals() if name in MAIN_NAMES else vars(importlib.import_module(name))
 
 
 def imported_global(module: str, name: str) -> Any:
@@ -99,8 +99,8 @@ def home(token: str | None, name: str, file: str | None, package: str | None) ->
     vars(found).update(__package__=package, __builtins__=vars(builtins))
     if token is not None:
         present = sys.modules.get(name)
-        if name in MAIN_NAMES and vacant_main:
-            found = vacant_main.pop()
+        if name in MAIN_NAMES and empty_main:
+            found = empty_main.pop()
         elif file is not None and getattr(present, "__file__", None) == file:
             found = imported_globals(name) if name in MAIN_NAMES else imported_module(name)
         homes[token] = found
@@ -122,7 +122,7 @@ def provide(home: Home, name: str, value: Any) -> None:
     if name not in target:
         target[name] = value
         _provided[id(target), name] = None
-    if target.get("__name__") == "__mp_main__" and target is _upstream.script_globals():
+    if target.get("__name__") == "__mp_main__" and target is mp_internals.script_globals():
         vars(sys.modules["__main__"]).setdefault(name, value)
 
 
@@ -331,7 +331,7 @@ def put_all(simple_queue: queue.SimpleQueue[Any], items: Iterable[Any]) -> None:
 
 def standard_stream(name: str, binary: bool) -> Any:
     # multiprocessing closes a child's stdin and opens the null device in its place.
-    stream = open(os.devnull) if name == "stdin" and _upstream.is_bootstrapping() else getattr(sys, name)  # noqa: SIM115
+    stream = open(os.devnull) if name == "stdin" and mp_internals.is_bootstrapping() else getattr(sys, name)  # noqa: SIM115
     return stream.buffer if binary else stream
 
 
@@ -354,7 +354,7 @@ def closed_file(name: object, mode: str) -> Any:
 
 
 def parameter(cls: type, data: Any, requires_grad: bool) -> Any:
-    return _upstream.as_tensor_type(cls, data, requires_grad)
+    return torch_internals.as_tensor_type(cls, data, requires_grad)
 
 
 def tensor_subclass(cls: type, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -370,7 +370,7 @@ def meta_view(dtype: Any, size: int, layout: tuple[Any, ...], requires_grad: boo
 
 
 def script_module(archive: bytes) -> Any:
-    return _upstream.load_script_module(archive)
+    return torch_internals.load_script_module(archive)
 
 
 def set_script_tensors(script: Any, tensors: dict[str, Any]) -> None:
@@ -384,4 +384,4 @@ def script_function(archive: bytes) -> Any:
 
 
 def compile_context(backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
-    return _upstream.compile_context(backend, fullgraph, dynamic)
+    return torch_internals.compile_context(backend, fullgraph, dynamic)

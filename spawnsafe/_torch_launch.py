@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext
 
-from spawnsafe import _arguments, _options, _upstream
+from spawnsafe import _arguments, _options
 from spawnsafe._launch import Launch
 from spawnsafe._ranks.torch_ranks import TorchRanks
+from spawnsafe._upstream import torch_internals
 
 
 def prepare(
@@ -24,7 +25,7 @@ def prepare(
     start_method: Any = "spawn",
 ) -> Launch | None:
     """Return None if there are no ranks to start; torch then looks at nothing else, so neither do we."""
-    newer = list(inspect.signature(_upstream.torch_launcher().start_processes).parameters)[6:]
+    newer = list(inspect.signature(torch_internals.torch_launcher().start_processes).parameters)[6:]
     _arguments.unknown_keywords(launcher, keywords, newer)
     options, start_method = _options.read(keywords), _arguments.start_method(start_method)
     if not (nprocs := _arguments.process_count(nprocs)):

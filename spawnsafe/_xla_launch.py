@@ -7,11 +7,12 @@ import pickle
 import types
 from typing import Any
 
-from spawnsafe import _arguments, _options, _upstream
+from spawnsafe import _arguments, _options
 from spawnsafe._launch import Launch
-from spawnsafe._preflight import checked, findings
-from spawnsafe._preflight.report import Report
 from spawnsafe._ranks.inside.orders import Job
+from spawnsafe._report import checked, findings
+from spawnsafe._report.report import Report
+from spawnsafe._upstream import xla_internals
 
 # torch_xla decides the number of processes. This is for judging the room, and is the most chips on a host.
 _MOST_PROCESSES = 8
@@ -47,7 +48,7 @@ def run(launcher: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywo
         if nprocs == 1:
             checked.nothing_to_send()
         xmp.spawn(in_place, nprocs=nprocs)
-    elif _upstream.xla_runtime_started():
+    elif xla_internals.xla_runtime_started():
         raise RuntimeError(
             "Runtime is already initialized. Do not use the XLA device before calling xmp.spawn. Move every call "
             "that needs a device, such as torch_xla.device(), tensor.to('xla') or runtime.world_size(), inside fn."
@@ -64,7 +65,9 @@ def run(launcher: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywo
 def _check(launch: Launch) -> Report:
     report = launch.check()
     if not report.culprits and _needs_inheritance(launch.job):
-        report.conversions.append(findings.unplaced("process-primitive", "a multiprocessing queue, lock or event"))
+        report.conversions.append(
+            findings.finding_without_path("process-primitive", "a multiprocessing queue, lock or event")
+        )
     return report
 
 

@@ -5,6 +5,14 @@ pytest.register_assert_rewrite("harness")
 from harness import Programs, fail_on_leaks, own_ranks  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Put tests that start a fresh interpreter in the second tier: each `import torch` takes two seconds."""
+    for item in items:
+        if "programs" in item.fixturenames and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def programs(tmp_path):
     """Runs Python programs in a folder of their own, and fails the test if one leaves a process behind."""

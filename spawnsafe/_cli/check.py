@@ -13,10 +13,10 @@ import tempfile
 import psutil
 
 from spawnsafe._options import CHECK_VARIABLE
-from spawnsafe._preflight import checked
-from spawnsafe._preflight.report import Report
 from spawnsafe._ranks.custody import family, mark
 from spawnsafe._ranks.supervision import postmortem
+from spawnsafe._report import checked
+from spawnsafe._report.report import Report
 
 WOULD_RUN, WOULD_NOT_RUN, NO_LAUNCH = 0, 1, 2
 # Once it has reported, the program gets this long to run its `finally` blocks and leave.

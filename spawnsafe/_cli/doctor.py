@@ -16,7 +16,7 @@ from typing import NamedTuple
 import spawnsafe
 from spawnsafe import _options
 from spawnsafe._cli import hook
-from spawnsafe._preflight import room, text
+from spawnsafe._report import room, text
 
 _ENOUGH_SHARED_MEMORY = 10**9
 _ENOUGH_DESCRIPTORS = 4096

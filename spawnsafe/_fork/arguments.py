@@ -25,12 +25,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from spawnsafe import _upstream
-from spawnsafe._payload.conversions import files, processes, threads
-from spawnsafe._payload.homes import resolves
-from spawnsafe._payload.inspection import closure_variables, instance_dict, namespace_of, native_base
-from spawnsafe._payload.trail import Trail, Via
+from spawnsafe._pickling.inspection import closure_variables, instance_dict, namespace_of, native_base
+from spawnsafe._pickling.object_path import ObjectPath, StepKind
+from spawnsafe._pickling.receiver_imports import resolves
+from spawnsafe._pickling.reducers import files, processes, threads
 from spawnsafe._rebuild import MAIN_NAMES
+from spawnsafe._upstream import python_internals
 
 # Made to be inherited, or found by name wherever they are.
 _STOPS = (
@@ -42,59 +42,63 @@ _STOPS = (
     multiprocessing.queues.SimpleQueue,
     multiprocessing.sharedctypes.SynchronizedBase,
     multiprocessing.synchronize.SemLock,
-    _upstream.ctypes_data_type(),
+    python_internals.ctypes_data_type(),
 )
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), types.CodeType})
 # The parts of the standard library whose native objects hold a descriptor. The rest hold only memory.
 _HOLD_DESCRIPTORS = frozenset({"sqlite3", "mmap", "select", "posix", "_dbm", "_gdbm", "_ssl", "_tkinter"})
-_NATIVE_FLAGS = _upstream.IMMUTABLE_TYPE | _upstream.NOT_INSTANTIABLE_TYPE
+_NATIVE_FLAGS = python_internals.IMMUTABLE_TYPE | python_internals.NOT_INSTANTIABLE_TYPE
 _FRAME_ATTRIBUTE = {
     types.GeneratorType: "gi_frame",
     types.CoroutineType: "cr_frame",
     types.AsyncGeneratorType: "ag_frame",
 }
 
-Edge = tuple[Via, Any, Any]
+Edge = tuple[StepKind, Any, Any]
 
 
 @dataclass
 class Inheritance:
-    hazards: list[tuple[str, Trail]] = field(default_factory=list)
+    hazards: list[tuple[str, ObjectPath]] = field(default_factory=list)
     # Native objects that may hold a descriptor out of sight.
-    opaque: list[Trail] = field(default_factory=list)
+    opaque: list[ObjectPath] = field(default_factory=list)
     # Those that a spawned rank would have shared. One that code names as a global it would have made anew.
-    tensors: list[Trail] = field(default_factory=list)
+    tensors: list[ObjectPath] = field(default_factory=list)
 
 
 def inheritance(roots: Mapping[str, Any]) -> Inheritance:
     found = Inheritance()
     seen = {id(namespace_of(module)) for module in list(sys.modules.values())}
-    passed = collections.deque(Trail(None, Via.LABEL, name, value) for name, value in roots.items())
-    named: collections.deque[Trail] = collections.deque()
+    passed = collections.deque(ObjectPath(None, StepKind.LABEL, name, value) for name, value in roots.items())
+    named: collections.deque[ObjectPath] = collections.deque()
     kept, opaque_types = [], dict[type, bool]()
     tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
     while passed or named:
         queue = passed or named
-        trail = queue.popleft()
-        obj, cls = trail.obj, type(trail.obj)
+        location = queue.popleft()
+        obj, cls = location.obj, type(location.obj)
         if id(obj) in seen or _is_stop(obj):
             continue
         seen.add(id(obj))
         kept.append(obj)
         if (kind := _hazard(obj)) is not None:
-            found.hazards.append((kind, trail))
+            found.hazards.append((kind, location))
             continue
         if issubclass(cls, tensor_type):
-            found.tensors += [trail] if queue is passed else []
+            found.tensors += [location] if queue is passed else []
         elif opaque_types[cls] if cls in opaque_types else opaque_types.setdefault(cls, _is_opaque(obj)):
-            found.opaque.append(trail)
+            found.opaque.append(location)
         if (scope := _scope(obj)) is not None:
             code, namespace = scope
             seen.add(id(namespace))
-            used = (name for name in _upstream.global_names(code) if name in namespace)
-            named.extend(Trail(trail, Via.LABEL, f"<global {name}>", namespace[name]) for name in used)
+            used = (name for name in python_internals.global_names(code) if name in namespace)
+            named.extend(ObjectPath(location, StepKind.LABEL, f"<global {name}>", namespace[name]) for name in used)
         inner = named if issubclass(cls, type) else queue
-        inner.extend(Trail(trail, via, key, child) for via, key, child in _edges(obj) if type(child) not in _ATOMS)
+        inner.extend(
+            ObjectPath(location, step_kind, key, child)
+            for step_kind, key, child in _edges(obj)
+            if type(child) not in _ATOMS
+        )
     return found
 
 
@@ -138,7 +142,7 @@ def _is_opaque(obj: Any) -> bool:
 
 
 def _is_interpreter_type(cls: type) -> bool:
-    return not cls.__flags__ & _upstream.HEAP_TYPE
+    return not cls.__flags__ & python_internals.HEAP_TYPE
 
 
 def _scope(obj: Any) -> tuple[types.CodeType, dict[str, Any]] | None:
@@ -159,18 +163,18 @@ def _edges(obj: Any) -> Iterator[Edge]:
     """References with a name first, so that an object is met under its name. Then all that there are."""
     cls = type(obj)
     if issubclass(cls, dict):
-        yield from ((Via.ITEM, key, value) for key, value in list(dict.items(obj)))
+        yield from ((StepKind.ITEM, key, value) for key, value in list(dict.items(obj)))
     elif cls in (list, tuple):
-        yield from ((Via.ITEM, index, item) for index, item in enumerate(obj))
+        yield from ((StepKind.ITEM, index, item) for index, item in enumerate(obj))
         return
     elif cls is types.FunctionType:
-        yield from ((Via.LABEL, label, value) for _, label, value in closure_variables(obj))
+        yield from ((StepKind.LABEL, label, value) for _, label, value in closure_variables(obj))
     elif (frame := _frame(obj)) is not None:
-        yield from ((Via.LABEL, f"<local {name}>", value) for name, value in list(frame.f_locals.items()))
+        yield from ((StepKind.LABEL, f"<local {name}>", value) for name, value in list(frame.f_locals.items()))
     elif issubclass(cls, weakref.ref):
-        yield Via.LABEL, "()", weakref.ref.__call__(obj)
+        yield StepKind.LABEL, "()", weakref.ref.__call__(obj)
     elif issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ())) and obj.dtype.hasobject:
-        yield Via.LABEL, ".tolist()", obj.tolist()  # the collector can't see into an array
+        yield StepKind.LABEL, ".tolist()", obj.tolist()  # the collector can't see into an array
     attributes = vars(obj) if issubclass(cls, type) else instance_dict(obj)
-    yield from ((Via.ATTRIBUTE, name, value) for name, value in list(attributes.items()) if type(name) is str)
-    yield from ((Via.HELD, None, held) for held in gc.get_referents(obj) if held is not attributes)
+    yield from ((StepKind.ATTRIBUTE, name, value) for name, value in list(attributes.items()) if type(name) is str)
+    yield from ((StepKind.HELD, None, held) for held in gc.get_referents(obj) if held is not attributes)

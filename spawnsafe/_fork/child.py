@@ -11,8 +11,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe import _upstream
 from spawnsafe._fork import pools
+from spawnsafe._upstream import python_internals, torch_internals
 
 
 def reseed() -> None:
@@ -26,8 +26,8 @@ def reseed() -> None:
 @contextlib.contextmanager
 def as_if_spawned(tensors: list[Any]) -> Iterator[None]:
     gc.freeze()  # from here on the collector lists only this process's own objects
-    _upstream.forget_exit_handlers()
-    _upstream.disown_finalizers()
+    python_internals.forget_exit_handlers()
+    python_internals.disown_finalizers()
     _default_signal_handlers()
     reseed()
     modes = _default_torch_modes()
@@ -37,7 +37,7 @@ def as_if_spawned(tensors: list[Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        _upstream.run_exit_handlers()
+        python_internals.run_exit_handlers()
         _close_own_files()
         pools.flush_native_output()
         del modes
@@ -53,7 +53,7 @@ def _default_signal_handlers() -> None:
 def _default_torch_modes() -> object:
     import torch
 
-    guard = _upstream.leave_inference_mode() if torch.is_inference_mode_enabled() else None
+    guard = torch_internals.leave_inference_mode() if torch.is_inference_mode_enabled() else None
     torch.set_grad_enabled(True)
     torch.set_default_dtype(torch.float32)
     torch.set_default_device(None)

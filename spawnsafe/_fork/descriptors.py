@@ -10,8 +10,8 @@ import socket
 import sys
 from multiprocessing import connection, heap
 
-from spawnsafe import _upstream
 from spawnsafe._fork.process import in_jupyter_kernel
+from spawnsafe._upstream import mp_internals
 
 _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm/torch_", "/dev/nvidia")
 
@@ -41,7 +41,7 @@ def _standard_descriptors() -> set[int]:
 
 
 def _multiprocessing_descriptors() -> set[int]:
-    numbers = {_upstream.tracker_descriptor() or 0, *_upstream.resource_sharer_descriptors()}
+    numbers = {mp_internals.tracker_descriptor() or 0, *mp_internals.resource_sharer_descriptors()}
     popen = getattr(sys.modules.get("multiprocessing.popen_fork"), "Popen", ())
     for obj in gc.get_objects():
         if issubclass(type(obj), connection.Connection) and not obj.closed:
@@ -49,7 +49,7 @@ def _multiprocessing_descriptors() -> set[int]:
         elif type(obj) is heap.Arena:
             numbers.add(obj.fd)
         elif issubclass(type(obj), popen):  # of a child that has ended
-            numbers.update(_upstream.popen_descriptors(obj))
+            numbers.update(mp_internals.popen_descriptors(obj))
     return numbers
 
 

@@ -6,13 +6,12 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from spawnsafe._fork import gate, process
-from spawnsafe._payload.call import labelled
-from spawnsafe._payload.converter import Destination
-from spawnsafe._payload.homes import Homes
-from spawnsafe._payload.pack import Packer, Payload
-from spawnsafe._preflight import paths, room
-from spawnsafe._preflight.report import Finding, Report
-from spawnsafe._preflight.survey import ROOTS
+from spawnsafe._pickling.converter import Destination, labelled
+from spawnsafe._pickling.pack import Packer, Payload
+from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._report import paths, room
+from spawnsafe._report.report import Finding, Report
+from spawnsafe._report.survey import ROOTS
 
 # Forking would meet these too.
 _NOT_CURED_BY_FORK = ("shared-memory", "open-files", "start-failed")
@@ -39,9 +38,9 @@ def decide(report: Report, job: tuple[Any, ...], nprocs: int, allowed: bool) -> 
     if report.fork_blockers:
         return None
     # Packing finds the storages of every kind of tensor, sparse and quantized too.
-    roots = [labelled(paths.path(trail), trail.obj) for trail in found]
-    homes = Homes.of_a_twin()
-    payload = Packer(roots, Destination.PARENT, homes, with_extras=False).pack(careful=True)
+    roots = [labelled(paths.path(location), location.obj) for location in found]
+    receiver = ReceiverImports.with_all_names()
+    payload = Packer(roots, Destination.PARENT, receiver, with_extras=False).pack(trace=True)
     report.fork_blockers = room.shortages(payload, nprocs)
     if report.fork_blockers:
         return None
@@ -49,7 +48,7 @@ def decide(report: Report, job: tuple[Any, ...], nprocs: int, allowed: bool) -> 
     # Nothing is converted or left out now, but a lock is still each rank's own.
     report.warnings = [warning for warning in report.warnings if warning.kind == "idle-primitive"]
     report.conversions = []
-    return ToShare([trail.obj for trail in found], payload)
+    return ToShare([location.obj for location in found], payload)
 
 
 def hazards(job: tuple[Any, ...] | None, nprocs: int) -> list[Finding]:

@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from spawnsafe import _upstream
 from spawnsafe._fork import pools, quota
-from spawnsafe._preflight import text
-from spawnsafe._preflight.report import Finding
+from spawnsafe._report import text
+from spawnsafe._report.report import Finding
+from spawnsafe._upstream import mp_internals, python_internals, torch_internals, xla_internals
 
 _CUDA_NOT_INITIALIZED = 3
 # Seen beside children that work: libcuda's idle thread, jemalloc's, and those of a Jupyter kernel's sockets.
@@ -81,11 +81,11 @@ def _runtimes() -> Iterator[Finding]:
             f"starts it. {_AFTER_THE_LAUNCH}",
         )
     elif torch is not None:
-        for name in ("cuda", "xpu", "mtia", "hpu", _upstream.custom_backend_name()):
+        for name in ("cuda", "xpu", "mtia", "hpu", torch_internals.custom_backend_name()):
             if getattr(vars(torch).get(name), "is_initialized", bool)():
                 reason = "It is initialised, and a forked child can't use it."
                 yield Finding("accelerator", f"torch.{name}", reason=reason, fix="Use the device only inside fn.")
-    if _upstream.xla_runtime_started():
+    if xla_internals.xla_runtime_started():
         reason = "It is initialised, and a forked child would hang on it."
         yield Finding("accelerator", "the XLA runtime", reason=reason, fix="Use XLA devices only inside fn.")
     if torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -111,7 +111,7 @@ def _children(asked_for: bool) -> Iterator[Finding]:
 
 def _python_threads() -> Iterator[Finding]:
     for thread in threading.enumerate():
-        known = _upstream.is_multiprocessing_thread(thread) or pools.is_progress_monitor(thread)
+        known = mp_internals.is_multiprocessing_thread(thread) or pools.is_progress_monitor(thread)
         known |= thread.name == "QueueFeederThread"  # one that is just ending has forgotten its target
         if thread is not threading.current_thread() and not known and not _is_kernel_thread(thread):
             yield Finding(
@@ -123,7 +123,7 @@ def _python_threads() -> Iterator[Finding]:
 
 
 def _is_kernel_thread(thread: threading.Thread) -> bool:
-    owners = (type(thread), _upstream.thread_target(thread))
+    owners = (type(thread), python_internals.thread_target(thread))
     return any(str(getattr(owner, "__module__", "")).partition(".")[0] in _KERNEL_PACKAGES for owner in owners)
 
 

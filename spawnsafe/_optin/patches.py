@@ -11,9 +11,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from spawnsafe import _upstream
-from spawnsafe._payload.inspection import namespace_of
-from spawnsafe._preflight.report import Report, SpawnSafeWarning, warn
+from spawnsafe._pickling.inspection import namespace_of
+from spawnsafe._report.report import Report, SpawnSafeWarning, warn
+from spawnsafe._upstream import torch_internals, xla_internals
 
 # What has been called unrecognised. It is in the environment so that the ranks don't say it again.
 _ALREADY_SAID = "_SPAWNSAFE_UNRECOGNISED"
@@ -85,21 +85,21 @@ def _recognised(function: Any, leading: list[str]) -> inspect.Signature | None:
 
 
 def _leave_alone(what: str) -> None:
-    from spawnsafe._preflight import findings
+    from spawnsafe._report import findings
 
     said = os.environ.get(_ALREADY_SAID, "").split()
     if what in said:
         return
     os.environ[_ALREADY_SAID] = " ".join([*said, what])
     try:
-        warn(Report(warnings=[findings.unplaced("unrecognised", what)]))
+        warn(Report(warnings=[findings.finding_without_path("unrecognised", what)]))
     except SpawnSafeWarning as warning:  # under `-W error`, this would break the import of torch
         print(f"spawnsafe: {warning}", file=sys.stderr)
 
 
 def _patch_torch_launcher(module: types.ModuleType) -> None:
     """`spawn` finds `start_processes` in this module's globals, so it is covered however it was imported."""
-    if not all(hasattr(module, name) for name in _upstream.TORCH_LAUNCHER_NEEDS):
+    if not all(hasattr(module, name) for name in torch_internals.TORCH_LAUNCHER_NEEDS):
         return _leave_alone(module.__name__)
     return _replace(module, "start_processes", "fn args nprocs join daemon start_method", _start_processes)
 
@@ -117,7 +117,7 @@ def _has_standard_method(arguments: dict[str, Any]) -> bool:
 
 def _patch_xla_launcher(package: types.ModuleType) -> None:
     """`xmp.spawn` finds the function below it at each call, so it is covered however it was imported."""
-    launcher = _upstream.xla_launcher()
+    launcher = xla_internals.xla_launcher()
     if launcher is None:
         return _leave_alone(package.__name__)
     return _replace(launcher, "spawn", "fn nprocs start_method args", _xla_spawn)
@@ -125,7 +125,7 @@ def _patch_xla_launcher(package: types.ModuleType) -> None:
 
 def _xla_spawn(stock: Any, /, **arguments: Any) -> Any:
     import spawnsafe
-    from spawnsafe._preflight import checked
+    from spawnsafe._report import checked
 
     if arguments.get("nprocs") is None and _has_standard_method(arguments):
         return spawnsafe.xla.spawn(**arguments)

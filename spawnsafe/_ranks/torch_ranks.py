@@ -6,16 +6,16 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext, ProcessExitedException, ProcessRaisedException
 
-from spawnsafe import _upstream
 from spawnsafe._options import Options
-from spawnsafe._preflight import findings
-from spawnsafe._preflight.report import Report, warn
 from spawnsafe._ranks.inside import torch_entry
 from spawnsafe._ranks.inside.orders import Job, Orders
 from spawnsafe._ranks.supervision import postmortem, unattended
 from spawnsafe._ranks.supervision.supervisor import Supervisor
 from spawnsafe._ranks.transport.failure import Failure
 from spawnsafe._ranks.warm.client import Helper
+from spawnsafe._report import findings
+from spawnsafe._report.report import Report, warn
+from spawnsafe._upstream import torch_internals
 
 
 class TorchRanks(Supervisor):
@@ -40,7 +40,7 @@ class TorchRanks(Supervisor):
     def _launch(self) -> None:
         try:
             with self._own_start_method() as method:
-                self._stock = _upstream.torch_launcher().start_processes(
+                self._stock = torch_internals.torch_launcher().start_processes(
                     torch_entry.run_rank, nprocs=self._nprocs, join=False, start_method=method, **self._passed_on
                 )
         finally:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import dataclasses
 
 from spawnsafe._options import Options
-from spawnsafe._payload.converter import Destination
-from spawnsafe._payload.homes import Homes
-from spawnsafe._payload.pack import Packer, Payload
-from spawnsafe._payload.script import reimportable
-from spawnsafe._preflight import errors, findings
-from spawnsafe._preflight.report import Finding, Report
-from spawnsafe._preflight.survey import survey
+from spawnsafe._pickling.converter import Destination
+from spawnsafe._pickling.main_script import reimportable
+from spawnsafe._pickling.pack import Packer, Payload
+from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._ranks.inside.orders import Orders
 from spawnsafe._ranks.supervision import postmortem
 from spawnsafe._ranks.torch_ranks import TorchRanks
 from spawnsafe._ranks.transport.failure import Stage
 from spawnsafe._ranks.transport.shipment import Shipment
+from spawnsafe._report import errors, findings
+from spawnsafe._report.report import Finding, Report
+from spawnsafe._report.survey import survey
 
 
 def rehearse(packer: Packer, nprocs: int, options: Options, load: bool) -> Report:
@@ -24,9 +24,9 @@ def rehearse(packer: Packer, nprocs: int, options: Options, load: bool) -> Repor
     if not (report.ok and load):
         payload.close()
         return report
-    culprits = _load(payload, packer.homes, options)
+    culprits = _load(payload, packer.receiver, options)
     if culprits is None:
-        return rehearse(dataclasses.replace(packer, homes=Homes(None)), nprocs, options, load)
+        return rehearse(dataclasses.replace(packer, receiver=ReceiverImports(None)), nprocs, options, load)
     if culprits:
         report.way, report.culprits = "refused", culprits
     return report
@@ -35,17 +35,17 @@ def rehearse(packer: Packer, nprocs: int, options: Options, load: bool) -> Repor
 def trace(packer: Packer, options: Options, error: Exception) -> Report:
     """The report for a launch in which a rank failed to load."""
     if packer.destination is Destination.FORKED_CHILD:  # the trial process is a spawned one
-        packer = Packer(packer.root, Destination.CHILD, Homes(reimportable()))
+        packer = Packer(packer.root, Destination.CHILD, ReceiverImports(reimportable()))
     report = rehearse(packer, 1, options, load=True)
     if report.ok or report.culprits[0].kind != "load-failed":  # the failure did not come again
         detail = errors.detail(error.__cause__ or error)
-        report.way, report.culprits = "refused", [findings.unplaced("load-failed", "fn or args", detail)]
+        report.way, report.culprits = "refused", [findings.finding_without_path("load-failed", "fn or args", detail)]
     return report
 
 
-def _load(payload: Payload, homes: Homes, options: Options) -> list[Finding] | None:
+def _load(payload: Payload, receiver: ReceiverImports, options: Options) -> list[Finding] | None:
     """Return the culprits, or None if importing the script turns out to reach a launch."""
-    orders = Orders(Shipment(payload, 1, "spawn", copies=True), homes.script_import(), trial=True)
+    orders = Orders(Shipment(payload, 1, "spawn", copies=True), receiver.script_import(), trial=True)
     ranks = TorchRanks(orders, dataclasses.replace(options, log_dir=None), "spawn", nprocs=1, join=True)
     try:
         with ranks.attended():
@@ -59,5 +59,5 @@ def _load(payload: Payload, homes: Homes, options: Options) -> list[Finding] | N
             return None
         ended = f": it {postmortem.ending(ranks.cause.exit_code or 0)}"
         detail = errors.detail(error.__cause__) if error.__cause__ else ended
-        return [findings.unplaced("start-failed", "the trial process", detail)]
+        return [findings.finding_without_path("start-failed", "the trial process", detail)]
     return findings.load_culprits(payload, failures)

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch_xla.distributed.xla_multiprocessing as xmp
 
-from spawnsafe import _upstream
 from spawnsafe._ranks.inside import xla_entry
 from spawnsafe._ranks.supervision import postmortem
 from spawnsafe._ranks.supervision.supervisor import Supervisor
 from spawnsafe._ranks.transport.failure import Failure, Stage
+from spawnsafe._upstream import xla_internals
 
 
 class XlaRanks(Supervisor):
@@ -49,7 +49,7 @@ class XlaRanks(Supervisor):
 
     def _start_process(self, process: BaseProcess) -> Any:
         with self._starting:
-            self._pool_size = _upstream.pool_size(process)
+            self._pool_size = xla_internals.pool_size(process)
             return super()._start_process(process)
 
     def _stop(self, *args: Any, **kwargs: Any) -> None:

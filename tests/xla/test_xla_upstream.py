@@ -4,18 +4,18 @@
 def test_private_names(programs):
     programs.script("""
         import concurrent.futures, importlib, multiprocessing, sys, torch
-        from spawnsafe import _upstream
+        from spawnsafe._upstream import torch_internals, xla_internals
 
-        assert _upstream.xla_launcher() is None and not _upstream.xla_runtime_started()
+        assert xla_internals.xla_launcher() is None and not xla_internals.xla_runtime_started()
         import torch_xla
-        launcher = _upstream.xla_launcher()
-        assert launcher is importlib.import_module(_upstream.XLA_LAUNCHER)
-        assert any(name.startswith(_upstream.GENERATED_MODULES) for name in sys.modules)
+        launcher = xla_internals.xla_launcher()
+        assert launcher is importlib.import_module(xla_internals.XLA_LAUNCHER)
+        assert any(name.startswith(torch_internals.GENERATED_MODULES) for name in sys.modules)
 
         sizes, context = [], type(multiprocessing.get_context("fork"))()
         def worker(**options):
             process = multiprocessing.get_context("fork").Process(**options)
-            sizes.append(_upstream.pool_size(process))
+            sizes.append(xla_internals.pool_size(process))
             return process
         context.Process = worker
         with concurrent.futures.ProcessPoolExecutor(3, context) as pool:
@@ -24,13 +24,13 @@ def test_private_names(programs):
 
         states = []
         def around(start):
-            states.append(_upstream.xla_runtime_started())
+            states.append(xla_internals.xla_runtime_started())
             start()
-            states.append(_upstream.xla_runtime_started())
-        _upstream.wrap_xla_runtime_start(around)
+            states.append(xla_internals.xla_runtime_started())
+        xla_internals.wrap_xla_runtime_start(around)
         launcher.initialize_multiprocess(0, 1)
         assert states == [False, True]
 
-        mapped = _upstream.map_xla_tensors(torch.Tensor.tolist, {"a": [torch.ones(1, device="xla"), "kept"]})
+        mapped = xla_internals.map_xla_tensors(torch.Tensor.tolist, {"a": [torch.ones(1, device="xla"), "kept"]})
         assert mapped == {"a": [[1.0], "kept"]}
     """)

@@ -10,18 +10,18 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import TYPE_CHECKING, Any
 
-from spawnsafe import _upstream
-from spawnsafe._payload import collector
+from spawnsafe._pickling.gc_pause import gc_paused
 from spawnsafe._ranks.inside.preparation import import_main, main_script_import
+from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
-    from spawnsafe._payload.homes import Homes
+    from spawnsafe._pickling.receiver_imports import ReceiverImports
     from spawnsafe._ranks.transport.shipment import Delivery
 
 _PROCESS_TYPES = {"spawn": context.SpawnProcess, "forkserver": context.ForkServerProcess}
 _stock: dict[tuple[type, str], Any] = {}
 # What this process's spawned children can find by name, once it has any.
-children: Homes | None = None
+children: ReceiverImports | None = None
 # What a child must run to be set up as this process is. The opt-in puts itself here.
 inherited_setup: Callable[[], None] | None = None
 
@@ -35,7 +35,7 @@ def install() -> None:
         return
     for method, cls in _PROCESS_TYPES.items():
         start = functools.partial(_start, stock_popen(method), method)
-        _replace(cls, _upstream.POPEN_HOOK, staticmethod(start))
+        _replace(cls, mp_internals.POPEN_HOOK, staticmethod(start))
     _replace(reduction.ForkingPickler, "dumps", classmethod(_dumps))
 
 
@@ -47,7 +47,7 @@ def uninstall() -> None:
 
 def stock_popen(method: str) -> Callable[[Any], Any]:
     cls = _PROCESS_TYPES[method]
-    return _stock.get((cls, _upstream.POPEN_HOOK)) or getattr(cls, _upstream.POPEN_HOOK)
+    return _stock.get((cls, mp_internals.POPEN_HOOK)) or getattr(cls, mp_internals.POPEN_HOOK)
 
 
 def _replace(owner: type, name: str, value: Any) -> None:
@@ -56,48 +56,47 @@ def _replace(owner: type, name: str, value: Any) -> None:
 
 
 def _dumps(cls: type, obj: Any, protocol: int | None = None) -> memoryview:
-    from spawnsafe._payload import messages
+    from spawnsafe._pickling import messages
 
     if cls is not reduction.ForkingPickler:  # a subclass has its own ideas
         return _stock[reduction.ForkingPickler, "dumps"].__func__(cls, obj, protocol)
     return messages.dumps(obj, protocol, children)
 
 
-@collector.held_back()
+@gc_paused()
 def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
-    from spawnsafe._payload import script
-    from spawnsafe._payload.call import labelled
-    from spawnsafe._payload.converter import Destination
-    from spawnsafe._payload.homes import Homes
-    from spawnsafe._payload.pack import Packer
-    from spawnsafe._preflight.report import PreflightError, warn
-    from spawnsafe._preflight.survey import survey
+    from spawnsafe._pickling import main_script
+    from spawnsafe._pickling.converter import Destination, labelled
+    from spawnsafe._pickling.pack import Packer
+    from spawnsafe._pickling.receiver_imports import ReceiverImports
     from spawnsafe._ranks.transport.shipment import Shipment
+    from spawnsafe._report.report import PreflightError, warn
+    from spawnsafe._report.survey import survey
 
     global children
-    _upstream.refuse_start_during_import()
-    children = homes = Homes(script.reimportable())
-    payload, report = survey(Packer(labelled("process", process), Destination.CHILD, homes), nprocs=0)
+    mp_internals.refuse_start_during_import()
+    children = receiver = ReceiverImports(main_script.reimportable())
+    payload, report = survey(Packer(labelled("process", process), Destination.CHILD, receiver), nprocs=0)
     if not report.ok:
         raise PreflightError(report)
     shipment = Shipment(payload, 1, method)
     try:
         warn(report)
-        arguments = (shipment, homes.script_import(), inherited_setup)
+        arguments = (shipment, receiver.script_import(), inherited_setup)
         # A fork server imports the script once for all its children, which is worth keeping.
-        with main_script_import(method == "forkserver" and homes.script is not None):
-            return popen(_upstream.Envelope(process.name, lambda: (_arrive, arguments)))
+        with main_script_import(method == "forkserver" and receiver.script is not None):
+            return popen(mp_internals.Envelope(process.name, lambda: (_arrive, arguments)))
     finally:
         shipment.close()
 
 
-@collector.held_back()
+@gc_paused()
 def _arrive(delivery: Delivery, script: dict[str, str], setup: Callable[[], None] | None) -> Any:
     (setup or install)()
     import_main(script)
     process, left_out = delivery.open().load()
     if left_out:
-        from spawnsafe._preflight import findings, report
+        from spawnsafe._report import findings, report
 
         report.warn(report.Report(warnings=findings.left_out(left_out)))
     return process

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from spawnsafe import _upstream
-from spawnsafe._payload import collector
+from spawnsafe._pickling.gc_pause import gc_paused
 from spawnsafe._ranks.custody import inquiry, mark
 from spawnsafe._ranks.inside import below, preparation
 from spawnsafe._ranks.inside.orders import Job, Orders
 from spawnsafe._ranks.transport import failure
 from spawnsafe._ranks.transport.failure import Stage
+from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -46,7 +46,7 @@ class Rank:
         global current
         current = self
         self._settle_in()
-        with self.reporting(Stage.START), collector.held_back():
+        with self.reporting(Stage.START), gc_paused():
             if self.orders.inherited_setup is not None:
                 self.orders.inherited_setup()
             if isinstance(cargo := self.orders.cargo, Job):
@@ -66,7 +66,7 @@ class Rank:
     def _settle_in(self) -> None:
         self.pid = os.getpid()
         mark.wear(self.mark)
-        _upstream.process_settings(multiprocessing.current_process()).update(self.settings)
+        mp_internals.process_settings(multiprocessing.current_process()).update(self.settings)
         if self.outputs:
             from spawnsafe._ranks.transport import logs
 
@@ -146,7 +146,7 @@ class Rank:
 
 
 def _explained(failures: list[tuple[int, Exception]]) -> list[tuple[int, str]]:
-    from spawnsafe._preflight import errors
+    from spawnsafe._report import errors
 
     for _, error in failures:
         if not failure.is_objects_fault(error):

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from multiprocessing import spawn
 from typing import Any
 
-from spawnsafe import _rebuild, _upstream
+from spawnsafe import _rebuild
+from spawnsafe._upstream import mp_internals
 
 _patching = threading.RLock()
 
@@ -33,8 +34,8 @@ def main_script_import(wanted: bool) -> Iterator[None]:
         unset = multiprocessing.get_start_method(allow_none=True) is None
         data = stock(name)
         if threading.get_ident() == thread and not wanted:
-            data.pop(_upstream.MAIN_FROM_NAME, None)
-            data.pop(_upstream.MAIN_FROM_PATH, None)
+            data.pop(mp_internals.MAIN_FROM_NAME, None)
+            data.pop(mp_internals.MAIN_FROM_PATH, None)
             if unset:  # asking for the default has fixed it, and `set_start_method` would now raise
                 multiprocessing.set_start_method(None, force=True)
         return data
@@ -52,5 +53,5 @@ def import_main(script: dict[str, str]) -> None:
     """In the child. Without a script, its empty `__main__` is left for the sender's code to move into."""
     if script:
         spawn.prepare(script)
-    elif _upstream.is_bootstrapping():
-        _rebuild.vacant_main.append(sys.modules["__main__"])
+    elif mp_internals.is_bootstrapping():
+        _rebuild.empty_main.append(sys.modules["__main__"])

@@ -5,9 +5,9 @@ from __future__ import annotations
 import signal
 from typing import Any
 
-from spawnsafe import _upstream
 from spawnsafe._ranks.inside import entry
 from spawnsafe._ranks.transport.failure import Stage
+from spawnsafe._upstream import torch_internals
 
 _interrupt_handler: list[Any] = []
 
@@ -22,7 +22,7 @@ def arrive(rank: entry.Rank) -> None:
 def run_rank(index: int) -> None:
     """The function that torch's launcher is given."""
     rank = entry.current
-    _upstream.cancel_parent_death_signal()
+    torch_internals.cancel_parent_death_signal()
     if _interrupt_handler:
         signal.signal(signal.SIGINT, _interrupt_handler.pop())
     with rank.reporting(Stage.RUN):

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from spawnsafe import _upstream
 from spawnsafe._ranks.inside import entry
 from spawnsafe._ranks.transport import failure
 from spawnsafe._ranks.transport.failure import Stage
+from spawnsafe._upstream import xla_internals
 
 
 def arrive(rank: entry.Rank) -> None:
@@ -25,7 +25,7 @@ def arrive(rank: entry.Rank) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if rank.orders.keep_results:
         rank.job = rank.job._replace(fn=functools.partial(_result_on_host, rank.job.fn))
-    _upstream.wrap_xla_runtime_start(functools.partial(_start_runtime, rank))
+    xla_internals.wrap_xla_runtime_start(functools.partial(_start_runtime, rank))
 
 
 def _start_runtime(rank: entry.Rank, start: Callable[[], None]) -> None:
@@ -61,4 +61,4 @@ def _report(rank: entry.Rank, error: BaseException, stage: Stage, ordinal: int) 
 
 def _result_on_host(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """An XLA tensor would start the runtime in the parent, which could then never launch again."""
-    return _upstream.map_xla_tensors(lambda tensor: tensor.detach().cpu(), fn(*args, **kwargs))
+    return xla_internals.map_xla_tensors(lambda tensor: tensor.detach().cpu(), fn(*args, **kwargs))

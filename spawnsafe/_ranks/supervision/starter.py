@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from spawnsafe import _rebuild, _upstream
+from spawnsafe import _rebuild
 from spawnsafe._fork import child
-from spawnsafe._payload.call import Call
+from spawnsafe._pickling.converter import Call
 from spawnsafe._ranks.inside import below
 from spawnsafe._ranks.inside.entry import Rank
 from spawnsafe._ranks.inside.preparation import main_script_import
+from spawnsafe._upstream import mp_internals
 
 Popen = Callable[[Any], Any]
 
@@ -30,30 +31,30 @@ def start_method(base: str, start: Popen) -> Iterator[str]:
 
     def make_process(*args: Any, **kwargs: Any) -> BaseProcess:
         process = stock.Process(*args, **kwargs)
-        vars(process)[_upstream.POPEN_HOOK] = start
+        vars(process)[mp_internals.POPEN_HOOK] = start
         return process
 
     context = type(stock)()
     context.Process = make_process
     name = f"spawnsafe-{id(context)}"
-    _upstream.start_methods()[name] = context
+    mp_internals.start_methods()[name] = context
     try:
         yield name
     finally:
-        del _upstream.start_methods()[name]
+        del mp_internals.start_methods()[name]
 
 
 def start(process: BaseProcess, rank: Rank, arrive: Callable[[Rank], None], base: str, warm: Popen | None) -> Any:
     """Start the process so that `arrive(rank)` runs in it before its target. Return its popen object."""
-    del vars(process)[_upstream.POPEN_HOOK]
-    _upstream.process_settings(process).update(rank.settings)
+    del vars(process)[mp_internals.POPEN_HOOK]
+    mp_internals.process_settings(process).update(rank.settings)
     if base == "fork":
         vars(process)["run"] = functools.partial(_run_forked, process, rank, arrive)
         try:
-            return getattr(process, _upstream.POPEN_HOOK)(process)
+            return getattr(process, mp_internals.POPEN_HOOK)(process)
         finally:
             del vars(process)["run"]
-    envelope = _upstream.Envelope(process.name, lambda: (_rebuild.last, (Call(arrive, rank), process)))
+    envelope = mp_internals.Envelope(process.name, lambda: (_rebuild.last, (Call(arrive, rank), process)))
     with main_script_import(False):
         return (warm or below.stock_popen(base))(envelope)
 

@@ -17,7 +17,6 @@ from typing import Any
 
 from spawnsafe._fork import pools
 from spawnsafe._options import Options
-from spawnsafe._preflight.report import Report, warn
 from spawnsafe._ranks.custody import leftovers
 from spawnsafe._ranks.custody.custody import Custody
 from spawnsafe._ranks.inside import below
@@ -30,6 +29,7 @@ from spawnsafe._ranks.transport.failure import Failure
 from spawnsafe._ranks.transport.logs import Logs
 from spawnsafe._ranks.transport.shipment import Shipment
 from spawnsafe._ranks.warm.client import Helper
+from spawnsafe._report.report import Report, warn
 
 _STALL = 60.0
 _log = logging.getLogger("spawnsafe")

@@ -11,26 +11,26 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from spawnsafe import _upstream
-from spawnsafe._payload.call import Call
-from spawnsafe._payload.parcel import ALIGNMENT
+from spawnsafe._pickling.converter import Call
+from spawnsafe._pickling.parcel import ALIGNMENT
+from spawnsafe._upstream import mp_internals, torch_internals
 
 _BY_NAME = "by name"
 
 
 def gather(storages: list[Any]) -> None:
     """Move the storages to shared memory, in place."""
-    if not _upstream.can_move_storage():
+    if not torch_internals.can_move_storage():
         with _sharing_by_name():
             for storage in storages:
                 _settle(storage.share_memory_(), _BY_NAME)
         return
     sizes = [storage.nbytes() + -storage.nbytes() % ALIGNMENT for storage in storages]
-    arena, offset = _upstream.new_shared_storage(sum(sizes)), 0
+    arena, offset = torch_internals.new_shared_storage(sum(sizes)), 0
     for storage, size in zip(storages, sizes, strict=True):
         room = arena[offset : offset + storage.nbytes()]
         room.copy_(storage)
-        _upstream.move_storage(storage, room)
+        torch_internals.move_storage(storage, room)
         _settle(storage, (arena, offset))
         offset += size
 
@@ -54,7 +54,7 @@ def _yes() -> bool:
 def _teach_multiprocessing() -> None:
     import torch
 
-    reducers = _upstream.forking_reducers()
+    reducers = mp_internals.forking_reducers()
     reducers[torch.UntypedStorage] = functools.partial(_reduce, reducers[torch.UntypedStorage])
 
 

@@ -11,7 +11,7 @@ import time
 import traceback
 from dataclasses import dataclass
 
-from spawnsafe import _upstream
+from spawnsafe._upstream import mp_internals
 
 # For a rank that did not finish, and whose real exit code went to someone else.
 LOST_EXIT_CODE = 255
@@ -57,7 +57,7 @@ def caught(process: int, rank: int, stage: Stage, error: BaseException) -> Failu
     failure.summary = _message(error).partition("\n")[0][:200]
     failure.bystander = _tells_of_a_lost_peer(error) or _tells_of_a_lost_peer(error.__cause__)
     failure.bystander |= isinstance(error, EOFError) and "connection.py" in failure.text
-    if stage is Stage.START and _upstream.is_start_during_import(error):
+    if stage is Stage.START and mp_internals.is_start_during_import(error):
         failure.stage = Stage.LAUNCH_ON_IMPORT
     elif stage is Stage.LOAD and not is_objects_fault(error):
         failure.stage = Stage.START

@@ -6,14 +6,13 @@ import contextlib
 import pickle
 from typing import Any, NamedTuple
 
-from spawnsafe._payload import load, parcel
-from spawnsafe._payload.call import labelled
-from spawnsafe._payload.converter import Destination
-from spawnsafe._payload.homes import Homes
-from spawnsafe._payload.pack import Packer
-from spawnsafe._preflight import findings
-from spawnsafe._preflight.report import Finding, PreflightError
+from spawnsafe._pickling import load, parcel
+from spawnsafe._pickling.converter import Destination, labelled
+from spawnsafe._pickling.pack import Packer
+from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._ranks.transport import tracebacks
+from spawnsafe._report import findings
+from spawnsafe._report.report import Finding, PreflightError
 
 _TRAILER = 8
 
@@ -24,7 +23,7 @@ class Reply(NamedTuple):
 
 
 def write(path: str, name: str, value: Any) -> None:
-    payload = Packer(labelled(name, value), Destination.PARENT, Homes.of_a_twin()).pack()
+    payload = Packer(labelled(name, value), Destination.PARENT, ReceiverImports.with_all_names()).pack()
     if payload.culprits:
         raise PreflightError(findings.describe(payload))
     with open(path, "wb") as file:

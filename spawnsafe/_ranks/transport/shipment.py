@@ -11,12 +11,12 @@ import tempfile
 from multiprocessing import reduction
 from typing import IO, TYPE_CHECKING, Any
 
-from spawnsafe._payload import load, parcel
-from spawnsafe._payload.call import Call
+from spawnsafe._pickling import load, parcel
+from spawnsafe._pickling.converter import Call
 from spawnsafe._ranks.transport import arena
 
 if TYPE_CHECKING:
-    from spawnsafe._payload.pack import Payload
+    from spawnsafe._pickling.pack import Payload
 
 # multiprocessing's fork server takes about 250 descriptors for each child.
 _FORKSERVER_STORAGES = 200
@@ -24,7 +24,7 @@ _FORKSERVER_STORAGES = 200
 
 def share(payload: Payload, nprocs: int, start_method: str) -> None:
     """Move the payload's CPU storages to shared memory, or leave that to torch's reducer."""
-    from spawnsafe._preflight import room
+    from spawnsafe._report import room
 
     storages = room.unshared(payload)
     if room.is_crowded(storages, nprocs) or (start_method == "forkserver" and len(storages) > _FORKSERVER_STORAGES):
@@ -98,10 +98,10 @@ class Opened:
             return load.load(self._mapped, self._segments)
 
     def find_failures(self) -> list[tuple[int, Exception]]:
-        from spawnsafe._payload import salvage
+        from spawnsafe._pickling import tolerant_load
 
         with load.attaching(self._attachments):
-            return salvage.find_failures(self._mapped, self._segments[0][0])
+            return tolerant_load.find_failures(self._mapped, self._segments[0][0])
 
 
 def _for_one_process(attachment: Any) -> Any:

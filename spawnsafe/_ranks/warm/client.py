@@ -15,13 +15,13 @@ from collections.abc import Callable, Iterator
 from multiprocessing import spawn, util
 from typing import Any
 
-from spawnsafe import _upstream
-from spawnsafe._payload.homes import Homes
-from spawnsafe._preflight import findings
-from spawnsafe._preflight.report import Report
+from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._ranks.warm import preload, server, variables
 from spawnsafe._ranks.warm.popen import WarmPopen
 from spawnsafe._ranks.warm.server import Greeting, Request
+from spawnsafe._report import findings
+from spawnsafe._report.report import Report
+from spawnsafe._upstream import mp_internals
 
 _LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
 
@@ -50,7 +50,7 @@ class Helper:
         self._lock = threading.Lock()
         self.users = 0
         program = "import sys; sys.path[:] = sys.argv[2:]; del sys; __import__({0!r}, fromlist='_').main({1})"
-        command = [spawn.get_executable(), *_upstream.interpreter_flags(), "-c"]
+        command = [spawn.get_executable(), *mp_internals.interpreter_flags(), "-c"]
         with far_end:
             self.process = subprocess.Popen(
                 [*command, program.format(server.__name__, far_end.fileno()), "spawnsafe-warm", *sys.path],
@@ -92,15 +92,15 @@ class Helper:
 
 
 @contextlib.contextmanager
-def helper_if(wanted: bool, homes: Homes, report: Report) -> Iterator[Helper | None]:
+def helper_if(wanted: bool, receiver: ReceiverImports, report: Report) -> Iterator[Helper | None]:
     """Yield a helper for this launch. If none can be used, yield None and put the reason in the report."""
     helper = None
     if wanted:
-        named = [name for name, importable in homes.modules.items() if importable]
+        named = [name for name, importable in receiver.modules.items() if importable]
         try:
-            helper = _reserve(preload.wanted(named, homes.script is not None))
+            helper = _reserve(preload.wanted(named, receiver.script is not None))
         except Spoiled as why:
-            report.warnings.append(findings.unplaced("cold-start", "warm=True", str(why)))
+            report.warnings.append(findings.finding_without_path("cold-start", "warm=True", str(why)))
     try:
         yield helper
     finally:

@@ -12,10 +12,10 @@ from typing import Any
 
 import psutil
 
-from spawnsafe import _upstream
 from spawnsafe._ranks.custody import family
 from spawnsafe._ranks.transport.failure import LOST_EXIT_CODE
 from spawnsafe._ranks.warm import server
+from spawnsafe._upstream import mp_internals
 
 
 class WarmPopen(popen_fork.Popen):
@@ -35,7 +35,7 @@ class WarmPopen(popen_fork.Popen):
 
     def _launch(self, process: Any) -> None:
         data = io.BytesIO()
-        with _upstream.spawning(self):
+        with mp_internals.spawning(self):
             reduction.dump(spawn.get_preparation_data(process.name), data)
             reduction.dump(process, data)
         self.sentinel, status = os.pipe()

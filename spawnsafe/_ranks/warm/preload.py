@@ -10,15 +10,15 @@ import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 
-from spawnsafe import _upstream
-from spawnsafe._payload.inspection import namespace_of
+from spawnsafe._pickling.inspection import namespace_of
 from spawnsafe._rebuild import MAIN_NAMES
+from spawnsafe._upstream import torch_internals
 
 # What a rank imports whatever it runs: to arrive, to send on a queue, and to return a result.
 _ALWAYS = (
     "spawnsafe._ranks.inside.torch_entry",
     *(f"spawnsafe._ranks.transport.{name}" for name in ("shipment", "board", "replies")),
-    "spawnsafe._payload.messages",
+    "spawnsafe._pickling.messages",
     "torch",
 )
 
@@ -32,7 +32,7 @@ def _library_folders() -> tuple[str, ...]:
 def is_users_own(name: str) -> bool:
     """Whether the module may be edited between launches. Editable installs count."""
     file = namespace_of(sys.modules.get(name)).get("__file__")
-    is_ours = name.partition(".")[0] in ("spawnsafe", "torch") or name.startswith(_upstream.GENERATED_MODULES)
+    is_ours = name.partition(".")[0] in ("spawnsafe", "torch") or name.startswith(torch_internals.GENERATED_MODULES)
     if name in MAIN_NAMES or not isinstance(file, str) or is_ours:
         return name in MAIN_NAMES
     parts = file.split(os.sep)

@@ -16,11 +16,11 @@ import sys
 from multiprocessing import connection
 from typing import NamedTuple
 
-from spawnsafe import _upstream
 from spawnsafe._fork import child, process
-from spawnsafe._payload import collector
+from spawnsafe._pickling.gc_pause import gc_paused
 from spawnsafe._ranks.warm import variables
 from spawnsafe._ranks.warm.preload import is_users_own
+from spawnsafe._upstream import mp_internals, python_internals
 
 DESCRIPTORS_PER_MESSAGE = 200
 # In a rank: the descriptors that came with its request, after the fixed ones.
@@ -45,7 +45,7 @@ def main(descriptor: int) -> None:
     link, parent = connection.Connection(descriptor), os.getppid()
     interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent and the ranks
     before = dict(os.environ)
-    with variables.recording() as recorded, collector.held_back():
+    with variables.recording() as recorded, gc_paused():
         spoiled = _preload(link.recv())
         gc.freeze()  # or each rank's first collection would copy every page
     set_by_imports = dict(os.environ.items() - before.items())
@@ -53,7 +53,7 @@ def main(descriptor: int) -> None:
     link.send(Greeting(spoiled, recorded, set(sys.modules)))
     forked = None if spoiled else _serve(link, parent)
     if forked is None:
-        _upstream.run_exit_handlers()
+        python_internals.run_exit_handlers()
         os._exit(0)
     request, descriptors = forked
     signal.signal(signal.SIGINT, interrupt)
@@ -138,9 +138,9 @@ def _become_rank(data: int, tracker: int, stdin: int, stdout: int, stderr: int, 
         os.close(stream)
     inherited[:] = rest
     importlib.invalidate_caches()
-    _upstream.disown_finalizers()
+    python_internals.disown_finalizers()
     child.reseed()
-    return _upstream.run_spawned_child(data, os.dup(data), tracker)
+    return mp_internals.run_spawned_child(data, os.dup(data), tracker)
 
 
 class InheritedDescriptor:

@@ -1,0 +1,159 @@
+"""The main script as a child sees it after importing it again."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import sys
+import types
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling import main_guard
+from spawnsafe._upstream import mp_internals
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_SCOPES = (*_FUNCTIONS, ast.ClassDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass
+class Script:
+    path: str
+    module: str | None  # for `python -m module`
+    readable: bool = True
+    on_import: set[str] = field(default_factory=set)
+    literals: dict[str, Any] = field(default_factory=dict)
+    under_guard: set[str] = field(default_factory=set)
+    guarded_lines: list[range] = field(default_factory=list)
+    # For each global that a function assigns, the names of those functions.
+    setters: dict[str, set[str]] = field(default_factory=dict)
+
+    def binds(self, name: str) -> bool:
+        """Whether an import is sure to bind the name."""
+        from_star_import = "*" in self.on_import and name not in self.under_guard and name not in self.setters
+        return name in self.on_import or from_star_import or name.startswith("__") or not self.readable
+
+    def is_guarded(self, code: types.CodeType) -> bool:
+        generated = code.co_filename.startswith("<")  # such as a dataclass's methods
+        return not generated and any(code.co_firstlineno in lines for lines in self.guarded_lines)
+
+    def was_rebound(self, name: str, value: object, travelling: set[str]) -> bool:
+        """Whether a name that an import binds has been given another value since."""
+        setters = self.setters.get(name, set())
+        if name not in self.under_guard and not setters:
+            return False
+        if name in self.literals and type(value) is type(self.literals[name]) and value == self.literals[name]:
+            return False
+        # A setter that the ranks run as well gives them their own value.
+        return not setters & travelling and not isinstance(value, types.ModuleType)
+
+
+def reimportable(or_unguarded: bool = False) -> Script | None:
+    """The script, if a child started from here should import it. Otherwise its code travels by value."""
+    main = sys.modules["__main__"]
+    module, file = getattr(getattr(main, "__spec__", None), "name", None), getattr(main, "__file__", None)
+    if file is None or (module or "").rpartition(".")[2] == "__main__" or _main_came_by_value():
+        return None
+    path = os.path.normpath(os.path.join(mp_internals.original_directory(), file))
+    frames = main_guard.main_thread_frames() if main.__name__ == "__main__" else []
+    if (frames and frames[0].f_globals is not vars(main)) or not (module or os.path.isfile(path)):
+        return None
+    try:
+        tree = _parse(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return Script(path, module, readable=False)
+    if not or_unguarded and main_guard.surely_launches_on_import(tree, frames):
+        return None
+    script = Script(path, module)
+    launch_line = frames[0].f_lineno if frames else 0
+    _survey(script, tree.body, launch_line)
+    _find_setters(script, tree, launch_line)
+    return script
+
+
+def _main_came_by_value() -> bool:
+    return any(_rebuild.homes.get(token) is sys.modules["__main__"] for token in list(_rebuild.arrived))
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(source: bytes) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python has already said what it had to about this file
+        return ast.parse(source)
+
+
+def _survey(script: Script, statements: Iterable[ast.stmt], launch_line: int) -> None:
+    for statement in statements:
+        if not isinstance(statement, ast.If):
+            if launch_line in _lines([statement]) and isinstance(statement, ast.Try | ast.With):
+                _survey(script, statement.body, launch_line)
+            else:
+                _record_import(script, statement)
+            continue
+        taken = main_guard.truth_on_import(statement.test)
+        for branch, runs_if in ((statement.body, True), (statement.orelse, False)):
+            if taken is (not runs_if) or (taken is None and launch_line in _lines(branch)):
+                script.guarded_lines.append(_lines(branch))
+                script.under_guard.update(name for node in branch for name in _bound(node))
+            else:
+                _survey(script, branch, launch_line)
+
+
+def _record_import(script: Script, statement: ast.stmt) -> None:
+    names = set(_bound(statement))
+    for name in names:
+        script.literals.pop(name, None)
+    if isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(statement.value, ast.Constant):
+        script.literals.update(dict.fromkeys(names, statement.value.value))
+    script.on_import |= names
+
+
+def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:
+    called_on_import = {
+        node.func.id
+        for statement in tree.body
+        for node in _in_scope(statement)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+        if node.lineno != launch_line and not any(node.lineno in lines for lines in script.guarded_lines)
+    }
+    for function in ast.walk(tree):
+        if isinstance(function, _FUNCTIONS):
+            nodes = [node for statement in function.body for node in _in_scope(statement)]
+            declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+            for name in declared and declared.intersection(n for part in function.body for n in _bound(part)):
+                if function.name in called_on_import:
+                    script.on_import.add(name)
+                    script.literals.pop(name, None)
+                else:
+                    script.setters.setdefault(name, set()).add(function.name)
+
+
+def _lines(statements: list[ast.stmt]) -> range:
+    if not statements:
+        return range(0)
+    first = min(node.lineno for node in [statements[0], *getattr(statements[0], "decorator_list", ())])
+    return range(first, (statements[-1].end_lineno or first) + 1)
+
+
+def _in_scope(root: ast.AST) -> Iterator[ast.AST]:
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, _SCOPES) and not (isinstance(node, ast.AnnAssign) and node.value is None):
+            pending.extend(ast.iter_child_nodes(node))
+
+
+def _bound(statement: ast.AST) -> Iterator[str]:
+    for node in _in_scope(statement):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name.partition(".")[0]

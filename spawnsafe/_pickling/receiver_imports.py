@@ -1,0 +1,153 @@
+"""What the receiving process can find by name."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from spawnsafe._pickling.inspection import namespace_of
+from spawnsafe._pickling.main_script import Script
+from spawnsafe._rebuild import MAIN_NAMES
+from spawnsafe._upstream import mp_internals, python_internals
+
+
+class ReceiverImports:
+    """`script` is the main script if the receiver imports it.
+
+    A `trusting` sender takes any module here to be there too, as plain pickle does. With `trusts_main`
+    that also holds for everything in `__main__`.
+    """
+
+    def __init__(self, script: Script | None, trusting: bool = False, trusts_main: bool = False) -> None:
+        self.script, self.trusting, self.trusts_main = script, trusting, trusts_main
+        self.modules: dict[str, bool] = {}
+
+    @classmethod
+    def with_all_names(cls) -> ReceiverImports:
+        """For a receiver that has every name that this process has, which is what plain pickle assumes."""
+        return cls(None, trusting=True, trusts_main=True)
+
+    def script_import(self) -> dict[str, str]:
+        """What makes `multiprocessing.spawn.prepare` import the script, if the receiver is to have it."""
+        if self.script is None:
+            return {}
+        module, path = self.script.module, self.script.path
+        return {mp_internals.MAIN_FROM_NAME: module} if module else {mp_internals.MAIN_FROM_PATH: path}
+
+    def can_import_module(self, name: str) -> bool:
+        """Whether importing the name there gives the module that has it here."""
+        if name in MAIN_NAMES:
+            return self.trusts_main or self.script is not None
+        if name not in self.modules:
+            self.modules[name] = name in sys.modules and (self.trusting or self._is_findable(name))
+        return self.modules[name]
+
+    def module_of(self, namespace: dict[str, Any]) -> str | None:
+        """The name under which the receiver imports these globals, if it can."""
+        name = namespace.get("__name__")
+        return name if isinstance(name, str) and is_current(namespace) and self.can_import_module(name) else None
+
+    def can_import(self, thing: Any) -> bool:
+        """Whether a function or class, looked up there by its name, is this very thing."""
+        if not resolves(thing):
+            return False
+        if thing.__module__ in MAIN_NAMES and not self.trusts_main:
+            top_name = thing.__qualname__.partition(".")[0]
+            return self.script is not None and self.script.binds(top_name) and not self.is_guarded(thing)
+        return self.can_import_module(thing.__module__) and (self.trusts_main or not self._is_patched_in(thing))
+
+    def is_guarded(self, thing: Any) -> bool:
+        """Whether the script defines it where an import does not reach."""
+        script = self.script
+        if script is None or thing.__module__ not in MAIN_NAMES:
+            return False
+        codes = [function.__code__ for function in script_functions(thing)]
+        if not isinstance(thing, type):
+            return any(map(script.is_guarded, codes))
+        # A top-level class may have had a method patched in, and a guarded one may have none to judge by.
+        written = [code for code in codes if not code.co_filename.startswith("<")]
+        return thing.__qualname__.partition(".")[0] in script.under_guard and all(map(script.is_guarded, written))
+
+    def global_name(self, value: object) -> tuple[str, str] | None:
+        """The module and name of a global that is this object, and that an import binds."""
+        for module_name, module in list(sys.modules.items()):
+            for name, candidate in list(namespace_of(module).items()):
+                if candidate is value and self._binds_once(module_name, name):
+                    return module_name, name
+        return None
+
+    def _binds_once(self, module_name: str, name: str) -> bool:
+        if module_name not in MAIN_NAMES:
+            return self.can_import_module(module_name) and name in getattr(module_code(module_name), "co_names", ())
+        script = self.script
+        return script is not None and script.binds(name) and name not in {*script.under_guard, *script.setters}
+
+    def _is_patched_in(self, thing: Any) -> bool:
+        """A function of the script that was put in a library's place, under the library's name."""
+        return type(thing) is types.FunctionType and thing.__globals__.get("__name__") in MAIN_NAMES
+
+    def _is_findable(self, name: str) -> bool:
+        file = namespace_of(sys.modules[name]).get("__file__")
+        if isinstance(file, str) and not file.endswith(".py"):
+            return True  # native code cannot go by value, so its name is the only chance
+        parent = name.rpartition(".")[0]
+        if parent and not self.can_import_module(parent):
+            return False
+        spec = _find_spec(name, getattr(sys.modules[parent], "__path__", ()) if parent else None)
+        if spec is None or spec.origin is None:
+            # A package may make submodules while it is imported; those have no file.
+            return file is None and (bool(parent) or spec is not None)
+        return file is None or not spec.has_location or os.path.realpath(spec.origin) == os.path.realpath(file)
+
+
+def _find_spec(name: str, path: Any) -> importlib.machinery.ModuleSpec | None:
+    # importlib.util.find_spec would answer from sys.modules, which is what a fresh process lacks.
+    for finder in sys.meta_path:
+        spec = finder.find_spec(name, path) if hasattr(finder, "find_spec") else None
+        if spec is not None:
+            return spec
+    return None
+
+
+def module_code(name: str) -> types.CodeType | None:
+    """What a fresh process would run, which lacks whatever an import hook has added here."""
+    try:
+        return importlib.machinery.SourceFileLoader(name, namespace_of(sys.modules[name])["__file__"]).get_code(name)
+    except Exception:
+        return None
+
+
+def is_current(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of the module that `sys.modules` has under their name."""
+    name = namespace.get("__name__")
+    if name in MAIN_NAMES:
+        return namespace is mp_internals.script_globals() or namespace is vars(sys.modules["__main__"])
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    # A module may put a stand-in for itself in sys.modules, and then its functions keep the original.
+    return namespace is namespace_of(module)
+
+
+def resolves(thing: Any) -> bool:
+    """Whether plain pickle would send it by name."""
+    try:
+        found: Any = sys.modules[thing.__module__]
+        for part in thing.__qualname__.split("."):
+            found = getattr(found, part)
+    except Exception:
+        return False
+    return found is thing
+
+
+def script_functions(thing: Any) -> Iterator[types.FunctionType]:
+    """The script's own functions that a function wraps or is, or that a class defines."""
+    for member in list(vars(thing).values()) if isinstance(thing, type) else [thing]:
+        for _ in range(8):  # decorators deep enough; `__wrapped__` can be a cycle
+            if type(member) is types.FunctionType and member.__globals__.get("__name__") in MAIN_NAMES:
+                yield member
+            if type(member) not in (types.FunctionType, classmethod, staticmethod, python_internals.lru_cache_type()):
+                break
+            member = getattr(member, "__wrapped__", None)

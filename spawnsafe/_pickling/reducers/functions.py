@@ -1,0 +1,191 @@
+"""Functions, their code, and the wrappers that Python puts around them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import inspect
+import linecache
+import marshal
+import os
+import sys
+import types
+from typing import Any
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, labelled, then
+from spawnsafe._pickling.inspection import closure_variables, instance_dict
+from spawnsafe._pickling.receiver_imports import resolves
+from spawnsafe._pickling.reducers import inferred
+from spawnsafe._pickling.reducers.modules import globals_for, globals_read, has_arrived, provide, submodule_imports
+from spawnsafe._rebuild import MAIN_NAMES
+from spawnsafe._upstream import python_internals, torch_internals
+
+_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__type_params__", "__annotations__")
+_DASH_C = "<python -c>"
+
+
+def goes_by_name(thing: Any, converter: Converter) -> bool:
+    """Decide for a function or class, and see to the globals that it reads if it stays a name."""
+    if not converter.receiver.can_import(thing):
+        converter.distrusted_a_name |= resolves(thing)
+        return False
+    if thing.__module__ in MAIN_NAMES and converter.destination.is_child:
+        inferred.from_script(thing, converter)
+    return True
+
+
+def _function(function: types.FunctionType, converter: Converter) -> Reduction:
+    home, present = globals_for(function.__globals__, converter)
+    # One that came by value has a name here that may mean nothing where it is going back to.
+    returning = present and converter.receiver.trusts_main and has_arrived(function.__globals__)
+    if not returning and goes_by_name(function, converter):
+        return NotImplemented
+    if (compiled := torch_internals.compiled_parts(function)) is not None:
+        converter.note("compiled", function)
+        return _rebuild.call, (compiled[0], labelled(".__wrapped__", compiled[1]))
+    converter.note("registered-callable" if present else "by-value", function)
+    code, cells = function.__code__, function.__closure__ or ()
+    name = function.__qualname__ if function.__globals__.get(function.__qualname__) is function else None
+    steps = [*_attribute_steps(function), *_closure_steps(function, converter)]
+    steps += _global_steps(function, home, present, converter)
+    steps += _source_steps(function, converter)
+    if name is not None:
+        steps.insert(0, provide(home, name, function, converter))
+    # With state of its own, equal code does not make the receiver's function of that name the same one.
+    has_state = cells or function.__defaults__ or function.__kwdefaults__ or vars(function)
+    make = _rebuild.function
+    if has_state and converter.destination is Destination.MESSAGE:
+        make = _rebuild.own_function  # but plain pickle takes it to be, and a forked reader's is
+    elif has_state:
+        name = None
+    # One call for each cell, so that functions which share a variable still do.
+    empty_cells = tuple(converter.once(("cell", id(c)), lambda c=c: (Call(_rebuild.cell), c))[0] for c in cells)  # type: ignore[misc]
+    if _is_from_dash_c(function):
+        code = converter.once(("renamed", code), lambda: _renamed(function.__code__))
+    return then(make, (home, code, empty_cells, name), _rebuild.finish, steps)
+
+
+def _attribute_steps(function: types.FunctionType) -> list[Call]:
+    values: dict[str, Any] = {}
+    for name in _ATTRIBUTES:
+        with contextlib.suppress(Exception):  # absent in this Python, or annotations that can't be evaluated
+            values[name] = getattr(function, name)
+    if function.__defaults__:
+        values["__defaults__"] = tuple(_keep_sentinel(value, function) for value in function.__defaults__)
+    if function.__kwdefaults__:
+        values["__kwdefaults__"] = {k: _keep_sentinel(v, function) for k, v in function.__kwdefaults__.items()}
+    values.update(vars(function))
+    return [Call(_rebuild.fill_attribute, function, name, value, label=f".{name}") for name, value in values.items()]
+
+
+def _closure_steps(function: types.FunctionType, converter: Converter) -> list[Call]:
+    variables = list(closure_variables(function))
+    steps = [
+        Call(_rebuild.fill_cell, function, index, _keep_sentinel(value, function), label=label)
+        for index, label, value in variables
+    ]
+    return steps + submodule_imports(function.__code__, [value for _, _, value in variables], converter)
+
+
+def _keep_sentinel(value: Any, function: types.FunctionType) -> Any:
+    """A bare `object()` is only ever compared, so it must stay the one in the function's module."""
+    if type(value) is object:
+        for name, candidate in function.__globals__.items():
+            if candidate is value:
+                return Call(_rebuild.sentinel, function, name, value)
+    return value
+
+
+def _global_steps(function: types.FunctionType, home: Call, present: bool, converter: Converter) -> list[Call]:
+    namespace = function.__globals__
+    if not present:
+        reads = globals_read(function)
+        imports = submodule_imports(function.__code__, list(reads.values()), converter)
+        return imports + [provide(home, name, value, converter) for name, value in reads.items()]
+    if converter.receiver.trusts_main:
+        return []
+    if namespace["__name__"] in MAIN_NAMES:
+        return inferred.from_script(function, converter)
+    return inferred.from_library(function, namespace["__name__"], converter)
+
+
+def _source_steps(function: types.FunctionType, converter: Converter) -> list[Call]:
+    """The lines of a notebook cell or of `python -c`, which a traceback over there could not read from disk."""
+    filename = _DASH_C if _is_from_dash_c(function) else function.__code__.co_filename
+    if converter.destination.outlives_process or not converter.is_new(("source", filename)):
+        return []
+    if filename == _DASH_C and filename not in linecache.cache:
+        command = sys.orig_argv[-len(sys.argv)]
+        lines = command.removeprefix("-c").splitlines(keepends=True)
+    else:
+        lines = [] if os.path.exists(filename) else linecache.getlines(filename)
+    return [Call(_rebuild.source, filename, lines)] if lines else []
+
+
+def _is_from_dash_c(function: types.FunctionType) -> bool:
+    # Code made by exec has the same file name, so the command's lines need one of their own.
+    return (
+        function.__code__.co_filename == "<string>"
+        and sys.argv[:1] == ["-c"]
+        and len(sys.argv) < len(sys.orig_argv)
+        and function.__globals__ is vars(sys.modules["__main__"])
+        and function.__code__.co_name in (sys.orig_argv[-len(sys.argv)] + "<lambda>")
+    )
+
+
+def _renamed(code: types.CodeType) -> types.CodeType:
+    consts = tuple(_renamed(const) if isinstance(const, types.CodeType) else const for const in code.co_consts)
+    return code.replace(co_filename=_DASH_C, co_consts=consts)
+
+
+def _code(code: types.CodeType, converter: Converter) -> Reduction:
+    converter.note("code", code)
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return _rebuild.code, (importlib.util.MAGIC_NUMBER, python, marshal.dumps(code))
+
+
+def _method(method: types.MethodType, converter: Converter) -> Reduction:
+    """Pickle sends a method as its name, which finds another function if the method was patched on."""
+    owner, function = method.__self__, method.__func__
+    name = getattr(function, "__name__", "")
+    cls = owner if issubclass(type(owner), type) else type(owner)
+    found = inspect.getattr_static(cls, name, None)
+    found = found.__func__ if type(found) is classmethod else found
+    if found is function and (owner is cls or name not in instance_dict(owner)) and converter.receiver.can_import(cls):
+        return getattr, (owner, name)
+    converter.note("bound-method", method)
+    return _rebuild.method, (labelled(".__func__", function), labelled(".__self__", owner))
+
+
+def _lru_cache(cached: Any, converter: Converter) -> Reduction:
+    if goes_by_name(cached, converter):
+        return NotImplemented
+    converter.note("cache", cached)
+    options = cached.cache_parameters()
+    attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    wrapped = labelled(".__wrapped__", cached.__wrapped__)
+    return then(_rebuild.lru_cache, (options["maxsize"], options["typed"], wrapped), _rebuild.set_fields, attributes)
+
+
+def _cached_property(descriptor: Any, converter: Converter) -> Reduction:
+    converter.note("cache", descriptor)
+    return type(descriptor), (descriptor.func,), {"attrname": descriptor.attrname}
+
+
+def _partial(partial: functools.partial[Any], converter: Converter) -> Reduction:
+    """multiprocessing's reducer drops a partial's attributes, such as those from `functools.wraps`."""
+    if converter.destination.has_attachments and vars(partial):
+        converter.best_effort([Call(setattr, partial, k, v, label=f".{k}") for k, v in vars(partial).items()])
+    return NotImplemented
+
+
+BY_TYPE: dict[type, Conversion] = {
+    types.FunctionType: _function,
+    types.CodeType: _code,
+    types.MethodType: _method,
+    python_internals.lru_cache_type(): _lru_cache,
+    functools.cached_property: _cached_property,
+}
+OUTSIDE_MESSAGES: dict[type, Conversion] = {functools.partial: _partial}

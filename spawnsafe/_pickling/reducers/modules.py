@@ -1,0 +1,124 @@
+"""Module objects, and the homes in which rebuilt functions keep their globals."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import sys
+import types
+from typing import Any
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, then
+from spawnsafe._pickling.inspection import namespace_of, pickles_itself
+from spawnsafe._pickling.receiver_imports import is_current
+from spawnsafe._upstream import python_internals
+
+_MACHINERY = frozenset({"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__"})
+
+
+def globals_for(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
+    """What loads as the receiver's side of these globals, and whether the receiver has their values."""
+    return converter.once(("home", id(namespace)), lambda: (*_find_home(namespace, converter), namespace))[:2]
+
+
+def _find_home(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
+    token = _known_token(namespace)
+    name = converter.receiver.module_of(namespace)
+    if name is not None and token not in _rebuild.arrived:
+        return Call(_rebuild.imported_globals, name), True
+    if converter.destination.outlives_process:
+        token = None
+    elif token is None:
+        token = os.urandom(16).hex()
+        _rebuild.homes[token] = namespace
+    file = namespace.get("__file__") if is_current(namespace) else None
+    home = Call(_rebuild.home, token, str(namespace.get("__name__")), file, namespace.get("__package__"))
+    return home, receiver_knows(token, converter)
+
+
+def receiver_knows(token: str | None, converter: Converter) -> bool:
+    """A forked child knows all tokens, and a reply goes to the process that the token came from."""
+    if converter.destination is Destination.FORKED_CHILD:
+        return True
+    return token in _rebuild.arrived and converter.receiver.trusts_main and not converter.destination.outlives_process
+
+
+def has_arrived(namespace: dict[str, Any]) -> bool:
+    return _known_token(namespace) in _rebuild.arrived
+
+
+def _known_token(namespace: dict[str, Any]) -> str | None:
+    receiver = list(_rebuild.homes.items())
+    return next((token for token, home in reversed(receiver) if _rebuild.namespace(home) is namespace), None)
+
+
+def globals_read(function: types.FunctionType) -> dict[str, Any]:
+    namespace = function.__globals__
+    return {name: namespace[name] for name in python_internals.global_names(function.__code__) if name in namespace}
+
+
+def provide(home: Call, name: str, value: Any, converter: Converter) -> Call:
+    if converter.destination is Destination.MESSAGE:  # a pool's worker gets the same global with every task
+        return Call(_rebuild.refresh, home, name, _fingerprint(value), value)
+    return Call(_rebuild.provide, home, name, value, label=f"<global {name}>")
+
+
+class _Fingerprinter(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> int | None:
+        by_identity = callable(obj) or issubclass(type(obj), types.ModuleType) or hasattr(type(obj), "data_ptr")
+        return id(obj) if by_identity else None
+
+
+def _fingerprint(value: Any) -> int:
+    """Changes when the sender rebinds or edits the value."""
+    try:
+        _Fingerprinter(stream := io.BytesIO()).dump(value)
+    except Exception:
+        return id(value)
+    return hash(stream.getvalue())
+
+
+def submodule_imports(code: types.CodeType, values: list[Any], converter: Converter) -> list[Call]:
+    """`import xml.dom` binds only `xml`, so a function that says `xml.dom` needs that import made again."""
+    pending = [value for value in values if issubclass(type(value), types.ModuleType)]
+    names = _attribute_names(code) if pending else set()
+    imports = []
+    while pending:
+        parent = namespace_of(pending.pop()).get("__name__")
+        for name in (f"{parent}.{attribute}" for attribute in names):
+            if name in sys.modules and converter.receiver.can_import_module(name):
+                imports.append(Call(_rebuild.import_if_possible, name))
+                if namespace_of(sys.modules[name]).get("__name__") == name:
+                    pending.append(sys.modules[name])
+    return imports
+
+
+def _attribute_names(code: types.CodeType) -> set[str]:
+    nested = (_attribute_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def _module(module: types.ModuleType, converter: Converter) -> Reduction:
+    converter.note("module", module)
+    namespace = namespace_of(module)
+    name = namespace.get("__name__")
+    aliases = (alias for alias, known in list(sys.modules.items()) if known is module)
+    for alias in [str(name)] if sys.modules.get(str(name)) is module else aliases:
+        if converter.receiver.can_import_module(alias):
+            return _rebuild.imported_module, (alias,)
+    home, present = globals_for(namespace, converter)
+    steps = [
+        Call(_rebuild.provide, home, key, value, label=f".{key}")
+        for key, value in namespace.items()
+        if key not in _MACHINERY and not present
+    ]
+    return then(_rebuild.module, (home,), _rebuild.ignore, steps)
+
+
+BY_TYPE: dict[type, Conversion] = {types.ModuleType: _module}
+
+
+def by_shape(cls: type) -> Conversion | None:
+    return _module if issubclass(cls, types.ModuleType) and not pickles_itself(cls) else None

@@ -1,0 +1,119 @@
+"""Objects that pickle without complaint and then load wrongly, or not at all."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling.converter import PROTOCOL, Conversion, Converter, Reduction, then
+from spawnsafe._pickling.inspection import definer, fields, instance_dict, native_base, pickles_itself, slots
+
+_REDUCERS = ("__reduce_ex__", "__reduce__")
+
+
+class _NeedsField(BaseException):
+    """Not an Exception, so that no `except` in the probed code hides it."""
+
+
+class _Empty:
+    """An instance as pickle has it just before it asks for `__setstate__`."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NeedsField(name)
+
+    def __getitem__(self, key: object) -> Any:
+        raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return False
+
+
+def _probe(cls: Any) -> tuple[bool, str | None]:
+    """Whether `__getattr__` misleads pickle on an empty instance, and which field it forwards to."""
+    try:
+        cls.__getattr__(_Empty(), "__setstate__")
+    except _NeedsField as need:
+        return True, need.args[0]
+    except AttributeError:
+        return False, None
+    except Exception:
+        pass
+    return True, None
+
+
+def _forwarding(obj: Any, converter: Converter) -> Reduction:
+    cls: Any = type(obj)
+    if issubclass(cls, dict) and instance_dict(obj) is obj:
+        return _own_dict(obj, converter)
+    _, field = converter.once(("probe", cls), lambda: _probe(cls))
+    state = cls.__getstate__(obj) if definer(cls, "__getstate__") else fields(obj)
+    if _inherited_state_drops(obj, field, state):
+        state = fields(obj)
+    elif definer(cls, "__setstate__"):
+        return _blank(obj, state, None)
+    converter.note("forwarding", obj)
+    return _blank(obj, state, _rebuild.set_fields)
+
+
+def _inherited_state_drops(obj: Any, field: str | None, state: Any) -> bool:
+    """A wrapper that subclasses what it wraps inherits a `__getstate__` that knows nothing of the wrapping."""
+    cls = type(obj)
+    bases = (definer(cls, "__getattr__") or cls).__mro__[1:]
+    owner = definer(cls, "__getstate__")
+    inherited = owner in bases and definer(cls, "__setstate__") in (None, *bases)
+    wraps_its_base = owner in type(instance_dict(obj).get(field or "")).__mro__
+    return inherited and wraps_its_base and isinstance(state, dict) and field not in state
+
+
+def _blank(obj: Any, state: Any, setter: Any) -> Reduction:
+    """`object.__reduce_ex__`, which on Python 3.10 would ask the wrapped object for the state."""
+    cls = type(obj)
+    if native_base(cls) not in (object, dict, list, tuple):
+        function, args, _, items, pairs = (*obj.__reduce_ex__(PROTOCOL), None, None, None)[:5]
+        return function, args, state, items, pairs, setter
+    args, kwargs = (), {}
+    if definer(cls, "__getnewargs_ex__"):
+        args, kwargs = cls.__getnewargs_ex__(obj)
+    elif definer(cls, "__getnewargs__"):
+        args = cls.__getnewargs__(obj)
+    items = iter(obj) if issubclass(cls, list) else None
+    pairs = iter(cls.items(obj)) if issubclass(cls, dict) else None
+    return _rebuild.blank, (cls, args, kwargs), state, items, pairs, setter
+
+
+def _own_dict(obj: Any, converter: Converter) -> Reduction:
+    """After `self.__dict__ = self`, pickle would load the items and the attributes as two dictionaries."""
+    if instance_dict(obj) is not obj:
+        return NotImplemented
+    converter.note("forwarding", obj)
+    return then(_rebuild.own_dict, (type(obj),), _rebuild.set_items, dict(obj))
+
+
+def _exception(error: BaseException, converter: Converter) -> Reduction:
+    """Pickle calls the class with `error.args`, which is the message and not what `__init__` takes."""
+    cls = type(error)
+    builtin = _builtin_base(cls)
+    _, args, *state = builtin.__reduce__(error)
+    # Such as the name in an ImportError, which is in no dictionary.
+    native = {name: value for name, value in dict(*filter(None, state)).items() if name not in vars(error)}
+    converter.note("exception", error)
+    own = instance_dict(error), {**native, **slots(error)}
+    return then(_rebuild.exception, (cls, builtin, args), _rebuild.set_fields, own)
+
+
+def _builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
+
+
+def by_shape(cls: type) -> Conversion | None:
+    if issubclass(cls, BaseException):
+        builtin = _builtin_base(cls)
+        constructs = pickles_itself(cls, builtin, ("__init__", "__new__"))
+        return _exception if constructs and not pickles_itself(cls, builtin, _REDUCERS) else None
+    if pickles_itself(cls, native_base(cls), _REDUCERS):
+        return None
+    if definer(cls, "__getattr__"):
+        misleads, field = _probe(cls)
+        if misleads and (field is not None or not definer(cls, "__setstate__")):
+            return _forwarding
+    return _own_dict if native_base(cls) is dict and not pickles_itself(cls, dict) and cls.__dictoffset__ else None

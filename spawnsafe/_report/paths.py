@@ -1,0 +1,126 @@
+"""A location as the expression that the user would type."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+import types
+from typing import Any
+
+from spawnsafe._pickling.inspection import instance_dict
+from spawnsafe._pickling.object_path import HEAD_STEPS, ObjectPath, StepKind
+from spawnsafe._rebuild import MAIN_NAMES
+from spawnsafe._upstream import torch_internals
+
+_TAIL_STEPS = 6
+_LONGEST_KEY = 60
+_UNNAMED = ".<pickled state>"
+_NATIVE_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+def path(location: ObjectPath | None, any_key: bool = False) -> str:
+    """With `any_key`, all keys read `[*]`, which makes paths equal that differ only in them."""
+    if location is None:
+        return "<the launch>"
+    if location.head is None or location.depth <= HEAD_STEPS + 2 * _TAIL_STEPS:
+        return _text(_last_steps(location, location.depth), any_key)
+    skipped = "*" if any_key else f"{location.depth - HEAD_STEPS - _TAIL_STEPS:,}"
+    head, tail = _last_steps(location.head, HEAD_STEPS), _last_steps(location, _TAIL_STEPS)
+    return f"{_text(head, any_key)} ... {skipped} more steps ... {_text(tail, any_key)}"
+
+
+def named_part(location: ObjectPath | None) -> ObjectPath | None:
+    """The nearest object on the location that has a name, such as the tensor that a storage belongs to."""
+    while location is not None and location.step_kind is StepKind.HELD and _held(location) == _UNNAMED:
+        location = location.parent
+    return location
+
+
+def type_name(cls: type) -> str:
+    name = cls.__qualname__.rpartition("<locals>.")[2]
+    module = str(getattr(cls, "__module__", "builtins"))
+    return name if module in ("builtins", *MAIN_NAMES) else f"{module}.{name}"
+
+
+def _last_steps(location: ObjectPath | None, count: int) -> list[ObjectPath]:
+    steps: list[ObjectPath] = []
+    while location is not None and len(steps) < count:
+        steps.append(location)
+        location = location.parent
+    return steps[::-1]
+
+
+def _text(steps: list[ObjectPath], any_key: bool) -> str:
+    parts: list[str] = []
+    for step in steps:
+        if step.step_kind is StepKind.ITEM and parts and _is_registry(step.parent) and type(step.key) is str:
+            indexed = step.key.isdigit()
+            parts[-1] = f"[{'*' if any_key else step.key}]" if indexed else _attribute(step.key)
+        else:
+            parts.append(_step(step, any_key))
+    return "".join(parts)
+
+
+def _is_registry(step: ObjectPath | None) -> bool:
+    """Whether this is where a torch Module keeps what the user reaches as plain attributes."""
+    if step is None or step.parent is None or step.step_kind is not StepKind.ATTRIBUTE:
+        return False
+    torch = sys.modules.get("torch")
+    is_module = torch is not None and issubclass(type(step.parent.obj), torch.nn.Module)
+    return is_module and step.key in torch_internals.MODULE_REGISTRIES
+
+
+def _step(step: ObjectPath, any_key: bool) -> str:
+    if step.step_kind is StepKind.LABEL:
+        return f".{step.key}" if step.key.startswith("<") and step.parent else step.key
+    if step.step_kind is StepKind.ATTRIBUTE:
+        return _attribute(step.key)
+    if step.step_kind is StepKind.ITEM:
+        return "[*]" if any_key else f"[{_key(step.key)}]"
+    if step.step_kind is StepKind.HELD:
+        return _held(step)
+    return ".<a key>" if step.step_kind is StepKind.KEY else ".<a member>"
+
+
+def _attribute(name: str) -> str:
+    return f".{name}" if name.isidentifier() and len(name) <= _LONGEST_KEY else f".__dict__[{_key(name)}]"
+
+
+def _key(key: Any) -> str:
+    """Only keys of the simplest types are spelled out: any other `repr` may show values."""
+    cls = type(key)
+    if issubclass(cls, enum.Enum):
+        return f"{cls.__name__}.{key.name}"
+    if issubclass(cls, str):
+        text = str.__repr__(key)
+    elif key is None or cls in (bool, float, bytes) or (cls is int and key.bit_length() < 256):
+        text = repr(key)
+    elif cls is tuple and len(key) <= 4 and not any(type(part) is tuple for part in key):
+        text = f"({', '.join(map(_key, key))}{',' * (len(key) == 1)})"
+    else:
+        return f"<{cls.__name__} key>"
+    return text if len(text) <= _LONGEST_KEY else f"{text[: _LONGEST_KEY - 4]}...{text[-1]}"
+
+
+def _held(step: ObjectPath) -> str:
+    """A reduction gives objects without names, but most are attributes of their owner."""
+    if step.parent is None:
+        return _UNNAMED
+    owner, obj = step.parent.obj, step.obj
+    torch = sys.modules.get("torch")
+    if torch is not None and issubclass(type(owner), torch.Tensor | torch.TypedStorage):
+        return _UNNAMED  # its insides are of no interest, and some of its fields warn when they are read
+    if obj is type(owner):
+        return ".__class__"
+    if obj is instance_dict(owner):
+        return ".__dict__"
+    for name, value in instance_dict(owner).items():
+        if value is obj and type(name) is str:
+            return _attribute(name)
+    for base in type(owner).__mro__:
+        for name, field in vars(base).items():
+            with contextlib.suppress(Exception):
+                if type(field) in _NATIVE_FIELDS and field.__get__(owner) is obj:
+                    return _attribute(name)
+    return _UNNAMED

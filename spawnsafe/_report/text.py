@@ -1,0 +1,110 @@
+"""Reports as plain text that fits a screen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from spawnsafe._report.report import Finding, Report
+
+# A section names at most this many places, shared out among its kinds.
+_PLACES = 20
+_KINDS = 10
+_BRIEF_PLACES = 8
+_LARGE = 1 << 20
+
+
+def whole(report: Report) -> str:
+    if not report.ok:
+        return _join([*_refusal(report), *_brief("Also", report.warnings), *_sizes(report)])
+    head = _fallback(report) if report.culprits else [f"The launch can run, by {report.way}."]
+    converted = _brief("Converted", report.conversions)
+    return _join([*head, *_detailed("Take note", report.warnings), *converted, *_sizes(report)])
+
+
+def refusal(report: Report) -> str:
+    sizes = _sizes(report) if report.copied_bytes + report.shared_bytes >= _LARGE else []
+    return _join([*_refusal(report), *sizes])
+
+
+def warning(report: Report) -> str:
+    head = _fallback(report) if report.culprits else []
+    return _join([*head, *_detailed("Take note", report.warnings)]).lstrip("\n")
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"
+
+
+def _refusal(report: Report) -> list[str]:
+    culprits = _detailed(_cannot_travel(report), report.culprits)[1:]
+    return [*culprits, *_detailed("Forking instead is ruled out", report.fork_blockers)]
+
+
+def _fallback(report: Report) -> list[str]:
+    return _detailed(f"The ranks are forked, because {_cannot_travel(report)}", report.culprits)[1:]
+
+
+def _cannot_travel(report: Report) -> str:
+    count = sum(finding.count for finding in report.culprits)
+    return f"{count:,} object{'s' * (count != 1)} can't be sent"
+
+
+def _detailed(title: str, findings: list[Finding]) -> list[str]:
+    """Each kind once, with its places, its reason and its fix."""
+    groups = _grouped(findings)
+    lines = ["", f"{title}:"] if groups else []
+    each = max(limit for limit in range(_PLACES + 1) if sum(min(limit, len(g)) for g in groups[:_KINDS]) <= _PLACES)
+    for group in groups[:_KINDS]:
+        lines += _places(group, each)
+        lines.append(f"      {group[0].reason}")
+        for index, line in enumerate(group[0].fix.splitlines()):
+            lines.append(f"      {'     ' if index else 'Fix: '}{line}")
+    rest = [finding for group in groups[_KINDS:] for finding in group]
+    return [*lines, *(_places(rest, _BRIEF_PLACES) if rest else ())]
+
+
+def _brief(title: str, findings: list[Finding]) -> list[str]:
+    groups = _grouped(findings)
+    lines = ["", f"{title}:"] if groups else []
+    for group in groups[:_KINDS]:
+        lines += [f"{line}: {group[0].reason}" for line in _places(group, max(1, _BRIEF_PLACES // len(groups)))]
+    return lines + [f"  and {len(groups) - _KINDS} more kinds"] * (len(groups) > _KINDS)
+
+
+def _grouped(findings: list[Finding]) -> list[list[Finding]]:
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.kind, finding.reason), []).append(finding)
+    return list(groups.values())
+
+
+def _places(findings: list[Finding], limit: int) -> Iterator[str]:
+    for finding in findings[:limit]:
+        more = f" and {finding.count - 1:,} more like it, {finding.count:,} in all" if finding.count > 1 else ""
+        yield f"  {finding.path}" + (f" ({finding.type})" if finding.type else "") + more
+    if len(findings) > limit:
+        rest, total = (sum(finding.count for finding in part) for part in (findings[limit:], findings))
+        yield f"  and {rest:,} more, {total:,} in all"
+
+
+def _sizes(report: Report) -> list[str]:
+    lines = []
+    for title, total, parts in (
+        ("Copied", report.copied_bytes, report.largest_copied),
+        ("Shared", report.shared_bytes, report.largest_shared),
+    ):
+        if total:
+            lines.append(f"{title}: {size(total)}")
+            lines += [f"  {size(part.size):>9}  {part.path} ({part.type})" for part in parts]
+    return ["", *lines] if lines else []
+
+
+def _join(lines: Iterable[str]) -> str:
+    # Names and keys are the user's text, and must not be able to break a line or drive a terminal.
+    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)

@@ -1,0 +1,137 @@
+"""Private names of torch."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from spawnsafe._upstream.python_internals import closure_cells
+
+
+def torch_launcher() -> types.ModuleType:
+    """The module `torch.multiprocessing.spawn`, which the function of that name hides."""
+    import importlib
+
+    return importlib.import_module("torch.multiprocessing.spawn")
+
+
+TORCH_LAUNCHER_NEEDS = ("_prctl_pr_set_pdeathsig", "ProcessContext", "ProcessRaisedException", "ProcessExitedException")
+
+
+# Some releases write modules of this prefix to a temporary folder, and import them from there.
+GENERATED_MODULES = "_remote_module_"
+
+
+def cancel_parent_death_signal() -> None:
+    """torch asks for SIGINT when the starting *thread* ends, and takes that interrupt for success."""
+    torch_launcher()._prctl_pr_set_pdeathsig(0)
+
+
+def reduce_tensor_data(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Plain pickle's reduction without attributes. Unlike ForkingPickler's it keeps conj and quantization."""
+    return tensor._reduce_ex_internal(4)
+
+
+def is_tensor_subclass_rebuild(function: object) -> bool:
+    import torch
+
+    return function is torch._tensor._rebuild_from_type_v2
+
+
+def as_tensor_type(cls: type, data: Any, requires_grad: bool) -> Any:
+    import torch
+
+    return torch.Tensor._make_subclass(cls, data, requires_grad)
+
+
+def typed_storage(storage: Any) -> Any:
+    import torch
+
+    return torch.TypedStorage(wrap_storage=storage, dtype=torch.uint8, _internal=True)
+
+
+def storage_identity(storage: Any) -> int:
+    return storage._cdata
+
+
+def new_shared_storage(size: int) -> Any:
+    import torch
+
+    return torch.UntypedStorage._new_shared(size)
+
+
+def can_move_storage() -> bool:
+    import torch
+
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def move_storage(storage: Any, destination: Any) -> None:
+    """Point a storage, and so every tensor that views it, at another storage's memory."""
+    storage._swap_data_ptr_(destination)
+
+
+# The attributes in which a Module keeps what is typed as `module.name`.
+MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
+
+
+def load_script_module(archive: bytes) -> Any:
+    """`torch.jit.load`, which would warn the user of a call that they never made, and is gone from torch 2.16."""
+    import torch
+
+    loaded = torch._C.import_ir_module_from_buffer(torch._C.CompilationUnit(), archive, None, {}, False)  # type: ignore[arg-type, call-arg]
+    return torch.jit._recursive.wrap_cpp_module(loaded)
+
+
+def script_method_owner(method: Any) -> Any:
+    import torch
+
+    return torch.jit._recursive.wrap_cpp_module(method.owner)
+
+
+def compiled_parts(function: types.FunctionType) -> tuple[Any, Any] | None:
+    """The context that `torch.compile` or `torch.compiler.disable` wrapped a callable in, and the callable."""
+    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
+        return None
+    cell = closure_cells(function).get("self")
+    original = vars(function).get("_torchdynamo_orig_callable")
+    return None if cell is None or original is None else (cell.cell_contents, original)
+
+
+def is_compile_context(cls: type) -> bool:
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    return module is not None and cls is module.OptimizeContext
+
+
+def compile_options(context: Any) -> tuple[Any, bool, bool | None]:
+    """The backend, `fullgraph` and `dynamic` of a `torch.compile` call."""
+    backend = context.callback
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(
+        backend, "_torchdynamo_orig_callable", None
+    ):
+        backend = inner
+    fullgraph = getattr(context, "fullgraph", getattr(context.callback, "_one_graph", False))  # the second in torch 2.4
+    return backend, fullgraph, getattr(context, "_dynamic", None)
+
+
+def compile_context(backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
+    import torch._dynamo
+
+    return torch._dynamo.optimize(backend=backend, nopython=fullgraph, dynamic=dynamic)
+
+
+def leave_inference_mode() -> object:
+    """Switch inference mode off for as long as the result is kept."""
+    import torch
+
+    guard = torch._C._InferenceMode(False)
+    guard.__enter__()
+    return guard
+
+
+def custom_backend_name() -> str:
+    import torch
+
+    return torch._C._get_privateuse1_backend_name()

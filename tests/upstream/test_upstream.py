@@ -1,0 +1,225 @@
+"""Each private name that spawnsafe leans on still does what `_upstream/` takes it to do."""
+
+import abc
+import collections
+import ctypes
+import dataclasses
+import enum
+import functools
+import inspect
+import io
+import multiprocessing
+import os
+import pickle
+import queue
+import tempfile
+import threading
+import types
+import weakref
+from multiprocessing import connection, context, reduction, resource_sharer, resource_tracker
+
+import pytest
+import torch
+from harness import in_rank
+
+from spawnsafe._upstream import mp_internals, python_internals, torch_internals
+
+
+def test_types_and_pickle():
+    class Slotted:
+        __slots__ = ("__a", "b")
+
+    assert python_internals.slot_names(Slotted) == ["_Slotted__a", "b"]
+    assert Slotted.__flags__ & python_internals.HEAP_TYPE and not int.__flags__ & python_internals.HEAP_TYPE
+    assert int.__flags__ & python_internals.IMMUTABLE_TYPE and not Slotted.__flags__ & python_internals.IMMUTABLE_TYPE
+    assert type(iter(())).__flags__ & python_internals.NOT_INSTANTIABLE_TYPE
+    assert type(functools.cache(print)) is python_internals.lru_cache_type()
+    assert Slotted().__reduce_ex__(4)[0] is python_internals.NEW_OBJECT
+    assert all(issubclass(cls, python_internals.ctypes_data_type()) for cls in (ctypes.Structure, ctypes.c_char * 2))
+    assert not issubclass(int, python_internals.ctypes_data_type())
+    holder = collections.UserDict()
+    assert python_internals.weak_method_callback(weakref.WeakMethod(holder.copy, print)) is print
+    unpickler = python_internals.PythonUnpickler(io.BytesIO(pickle.dumps(["a"], 4)))
+    assert unpickler.load() == unpickler.memo[0] and pickle.REDUCE[0] in unpickler.dispatch and unpickler.stack == []
+
+
+def test_what_only_the_collector_sees(tmp_path):
+    mapping, simple = collections.OrderedDict(), queue.SimpleQueue()
+    assert all(
+        python_internals.viewed_mapping(view) is mapping for view in (mapping.items(), types.MappingProxyType(mapping))
+    )
+    assert python_internals.queued_items(simple) == []
+    for item in (1, [2], None):
+        simple.put(item)
+    simple.get()
+    assert python_internals.queued_items(simple) == [[2], None]
+
+    class Local(threading.local):
+        def __init__(self, *args, **kwargs):
+            self.value = 1
+
+    for args, kwargs in [((), {}), ((1,), {}), ((), {"k": 2})]:
+        assert python_internals.local_arguments(Local(*args, **kwargs)) == (args, kwargs)
+    (tmp_path / "text").write_text("a\nb\n")
+    for newline in (None, "", "\n", "\r\n"):
+        for mode in "ra":
+            with open(tmp_path / "text", mode, newline=newline) as file:
+                assert python_internals.newline_argument(file) == newline
+
+
+def test_temporary_file_closer(tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+        assert type(file._closer) is python_internals.temporary_file_closer_type()
+        file._closer.delete = False
+    assert os.path.exists(file.name)
+
+
+def test_threads():
+    with (lock := threading.RLock()):
+        assert python_internals.owns_rlock(lock)
+    assert (
+        not python_internals.owns_rlock(lock)
+        and python_internals.thread_target(threading.Thread(target=print)) is print
+    )
+    assert python_internals.main_thread_frame().f_back is inspect.currentframe()
+
+
+def test_exit_handlers(programs):
+    program = """
+        import atexit, os, weakref
+        from spawnsafe._upstream import mp_internals, python_internals, torch_internals
+        atexit.register(print, "inherited"), weakref.finalize(os, print, "inherited finalizer")
+        python_internals.forget_exit_handlers(), python_internals.disown_finalizers()
+        atexit.register(print, "own", flush=True), weakref.finalize(os, print, "own finalizer", flush=True)
+        python_internals.run_exit_handlers()
+        print(mp_internals.interpreter_flags(), flush=True)
+        os._exit(0)
+    """
+    assert programs.python("-O", programs.write("main.py", program)).out == "own finalizer\nown\n['-O']\n"
+
+
+def test_multiprocessing_tables():
+    assert mp_internals.forking_reducers()[connection.Connection] is connection.reduce_connection
+    assert mp_internals.start_methods()["spawn"] is multiprocessing.get_context("spawn")
+    assert mp_internals.process_settings(multiprocessing.current_process())["semprefix"] == "/mp"
+    with mp_internals.spawning(types.SimpleNamespace(duplicate_for_child=str, DupFd=list)):
+        assert mp_internals.is_spawning() and reduction.DupFd(7) == ["7"]
+    assert not mp_internals.is_spawning()
+    resource_tracker.ensure_running()
+    assert mp_internals.tracker_descriptor() == resource_tracker.getfd()
+
+
+def test_multiprocessing_threads():
+    outbox = multiprocessing.get_context("spawn").Queue()
+    outbox.put(0)
+    os.close(resource_sharer.DupFd(0).detach())
+    assert sum(map(mp_internals.is_multiprocessing_thread, threading.enumerate())) >= 2
+    assert len(mp_internals.resource_sharer_descriptors()) == 1 and outbox.get() == 0
+    resource_sharer.stop()
+
+
+def test_starting_a_process(programs):
+    assert isinstance(vars(context.SpawnProcess)[mp_internals.POPEN_HOOK], staticmethod)
+    programs.script("""
+        import multiprocessing, os, sys
+        from multiprocessing import context, spawn
+        from spawnsafe._upstream import mp_internals, python_internals, torch_internals
+
+        assert mp_internals.is_bootstrapping() == (__name__ == "__mp_main__")
+        try:
+            mp_internals.refuse_start_during_import()
+        except RuntimeError as error:
+            refused = mp_internals.is_start_during_import(error)
+
+        def child():
+            assert refused and mp_internals.script_globals() is globals() is not vars(sys.modules["__main__"])
+
+        if __name__ == "__main__":
+            assert mp_internals.MAIN_FROM_PATH in spawn.get_preparation_data("name")
+            __spec__ = multiprocessing.__spec__
+            assert mp_internals.MAIN_FROM_NAME in spawn.get_preparation_data("name")
+            __spec__ = None
+            assert mp_internals.original_directory() == os.getcwd()
+            process = context.SpawnProcess(target=child)
+            envelope = mp_internals.Envelope("name", lambda: (next, (iter([process]),)))
+            popen = getattr(context.SpawnProcess, mp_internals.POPEN_HOOK)(envelope)
+            assert popen.wait() == 0 and popen.sentinel in mp_internals.popen_descriptors(popen)
+    """)
+
+
+def test_warm_rank_runs_as_a_spawned_child():
+    def callers():
+        return [frame.frame.f_code for frame in inspect.stack(0)].count(mp_internals.run_spawned_child.__code__)
+
+    assert in_rank(callers) == 1
+
+
+def test_cloudpickle():
+    class Shape(abc.ABC):  # noqa: B024
+        sides = 3
+
+    Shape.register(int)
+    make, arguments, attributes, virtual = python_internals.take_class_apart(Shape)
+    assert make(*arguments) is not Shape and arguments[2] == (abc.ABC,) and isinstance(arguments[3], dict)
+    assert attributes["sides"] == 3 and virtual == [int]
+    assert python_internals.take_class_apart(enum.Enum("Mode", "FAST"))[1][3] == {"FAST": 1}
+    assert python_internals.cloudpickle_reducer(staticmethod)(staticmethod(print)) == (staticmethod, (print,))
+    assert list(python_internals.global_names((lambda: lambda: os.sep).__code__)) == ["os"]
+    (field,) = dataclasses.fields(dataclasses.make_dataclass("Row", ["a"]))
+    assert python_internals.dataclass_marker_types() == (type(field._field_type), type(field.default))
+
+
+def test_torch_launcher():
+    launcher = torch_internals.torch_launcher()
+    assert launcher.start_processes is torch.multiprocessing.start_processes
+    assert all(hasattr(launcher, name) for name in torch_internals.TORCH_LAUNCHER_NEEDS)
+    assert torch_internals.cancel_parent_death_signal() is None
+
+
+def test_tensors_and_storages():
+    class Subclass(torch.Tensor): ...
+
+    function, args = torch_internals.reduce_tensor_data(torch.tensor([1j]).conj())
+    assert function(*args).item() == -1j
+    tensor = torch_internals.as_tensor_type(Subclass, torch.ones(2), True)
+    assert type(tensor) is Subclass and tensor.requires_grad
+    assert torch_internals.is_tensor_subclass_rebuild(tensor.__reduce_ex__(4)[0])
+    storage = tensor.untyped_storage()
+    assert torch_internals.storage_identity(storage) == torch_internals.storage_identity(tensor[1:].untyped_storage())
+    assert type(torch_internals.typed_storage(storage)) is torch.TypedStorage
+    shared = torch_internals.new_shared_storage(16)
+    assert shared.is_shared() and torch_internals.can_move_storage() >= (torch.__version__ >= "2.13")
+    if torch_internals.can_move_storage():
+        torch_internals.move_storage(storage, shared[8:])
+        assert tensor.data_ptr() == shared.data_ptr() + 8
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_modules_and_modes():
+    assert set(torch_internals.MODULE_REGISTRIES) <= set(vars(torch.nn.Module()))
+    scripted = torch.jit._script.script(torch.nn.ReLU())
+    assert torch_internals.script_method_owner(scripted.forward)(-torch.ones(1)) == 0
+    assert torch_internals.load_script_module(scripted.save_to_buffer())(-torch.ones(1)) == 0
+    assert torch_internals.custom_backend_name() == "privateuseone"
+
+    def leave():
+        torch.inference_mode().__enter__()
+        guard = torch_internals.leave_inference_mode()
+        return guard is not None and not torch.is_inference_mode_enabled()
+
+    assert in_rank(leave)
+
+
+def test_compiler(programs):
+    programs.script("""
+        import torch
+        from spawnsafe._upstream import mp_internals, python_internals, torch_internals
+
+        function = lambda x: x + 1
+        context, original = torch_internals.compiled_parts(torch.compile(function, backend="eager", dynamic=True))
+        assert original is function and torch_internals.is_compile_context(type(context))
+        backend, fullgraph, dynamic = torch_internals.compile_options(context)
+        assert (backend.compiler_name, fullgraph, dynamic) == ("eager", False, True)
+        context = torch_internals.compile_context(backend, True, None)
+        assert torch_internals.compile_options(context) == (backend, True, None)
+    """)
