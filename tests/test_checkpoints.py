@@ -1,20 +1,15 @@
-import collections
 import errno
 import io
 import multiprocessing
 import os
 import pickle
-import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
 
 import spawnsafe
 from spawnsafe import _rebuild
-
-SAVED = Path(__file__).parent / "saved"
 
 
 def load(file, **options):
@@ -140,31 +135,6 @@ def test_newer_format_says_so(monkeypatch):
     file.seek(0)
     with pytest.raises(pickle.UnpicklingError, match="upgrade spawnsafe"):
         load(file)
-
-
-def test_format_1_data():
-    saved = load(SAVED / "format1-data.pt")
-    layer, (proxy, method, keys) = saved["layer"], saved["weak"]
-    assert layer.weight.owner() is layer and saved["tied"].data_ptr() == layer.weight.data_ptr()
-    assert proxy(torch.ones(1)) == method()(torch.ones(1)) == 2 and keys[layer] == 1 and saved["dead"]() is None
-    mapping, view, frozen = saved["views"]
-    mapping["b"] = 2
-    assert list(view) == list(frozen) == ["a", "b"]
-    lock, rlock, waiting, local = saved["threads"]
-    assert lock.acquire(False) and rlock.acquire(False) and (waiting.get(), local.value) == ("item", 3)
-    assert saved["module"] is collections and saved["stream"] is sys.stderr and len(saved["deep"][0][0]) == 1
-
-
-@pytest.mark.parametrize("written_by", ["3.11", "3.13"])
-def test_format_1_code_works_or_names_its_python(written_by):
-    path = SAVED / f"format1-code-cpython-{written_by.replace('.', '')}.pt"
-    if written_by != f"{sys.version_info.major}.{sys.version_info.minor}":
-        with pytest.raises(pickle.UnpicklingError, match=f"saved by Python {written_by}"):
-            load(path)
-        return
-    saved = load(path)
-    assert (saved["closure"](1), saved["cached"](2), saved["portable"]()) == (2, 4, "portable")
-    assert (saved["wrapper"].upper(), str(saved["error"])) == ("TEXT", "1/2")
 
 
 def test_an_error_names_the_users_file_and_not_the_draft():

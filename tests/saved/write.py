@@ -1,21 +1,31 @@
-"""Writes a sample of the current format. Run it once for each new format, and keep all the earlier files.
+"""Writes the samples of the current format: `python tests/saved/write.py tests/saved`.
 
-Format 1 is in two files because bytecode ties a file to one Python version, and the rest must load on all.
+Run it once for each new format, and keep all the earlier files. It never replaces one.
+Samples with code have files of their own, because bytecode ties a file to one Python version.
 """
 
+import abc
 import collections
+import dataclasses
+import enum
 import functools
+import os
+import pickle
 import queue
 import sys
 import threading
 import types
+import typing
 import weakref
+import xml.dom
 from pathlib import Path
 
 import torch
 
 import spawnsafe
 from spawnsafe._rebuild import FORMAT
+
+SCALE, UNSET = 3, object()
 
 
 def data():
@@ -63,7 +73,85 @@ def code():
     }
 
 
+def more_data():
+    with open(os.devnull) as closed:
+        pass
+    variable = typing.TypeVar("variable", bound=int)
+    return {
+        "closed": closed,
+        "builtin type": types.FunctionType,
+        "cells": [types.CellType(1), types.CellType()],
+        "type variable": variable,
+    }
+
+
+def double(x, times: int = 2):
+    return x * times
+
+
+def scripts():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(layer.weight, 2.0)
+    module = torch.jit.script(layer)
+    return {"module": module, "weight": module.weight, "function": torch.jit.script(double)}
+
+
+def more_code():
+    class Planet(enum.Enum):
+        EARTH = 6
+
+        def __init__(self, mass):
+            self.mass = mass
+
+    @dataclasses.dataclass
+    class Config:
+        rate: float = 0.5
+
+    class Base(abc.ABC):
+        def __init_subclass__(cls, key):
+            cls.key = key
+
+        @abc.abstractmethod
+        def size(self): ...
+
+    class Keyed(Base, key="k"):
+        size = property(lambda self: 1)
+
+    class Options(dict):
+        def __init__(self):
+            self.__dict__ = self
+
+    class Tagged(torch.Tensor): ...
+
+    options, plugin = Options(), types.ModuleType("plugin")
+    options.rate, plugin.VALUE = 1, 4
+    return {
+        "enum": Planet.EARTH,
+        "dataclass": Config(),
+        "keyed": Keyed(),
+        "options": options,
+        "tensor": torch.ones(1).as_subclass(Tagged),
+        "module": plugin,
+        "globals": lambda given=UNSET: (SCALE, given is UNSET, xml.dom.__name__),
+        "pair": collections.namedtuple("Pair", "a b")(1, 2),
+    }
+
+
+def compiled():
+    return torch.compile(lambda x: x + 1, backend="eager")
+
+
+def portable():
+    file, dead = open(os.devnull), weakref.proxy(set())
+    return spawnsafe.portable(lambda: (file.read(), type(dead)))
+
+
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    spawnsafe.save(data(), folder / f"format{FORMAT}-data.pt")
-    spawnsafe.save(code(), folder / f"format{FORMAT}-code-{sys.implementation.cache_tag}.pt")
+    for make in (data, more_data, scripts, code, more_code, compiled, portable):
+        python = "" if make in (data, more_data, scripts) else f"-{sys.implementation.cache_tag}"
+        stem = Path(sys.argv[1], f"format{FORMAT}-{make.__name__.replace('_', '-')}{python}")
+        if make is portable:
+            if not stem.with_suffix(".pkl").exists():
+                stem.with_suffix(".pkl").write_bytes(pickle.dumps(make()))
+        elif not stem.with_suffix(".pt").exists():
+            spawnsafe.save(make(), stem.with_suffix(".pt"))
