@@ -1,41 +1,102 @@
-"""The reducers that users, plug-ins and integrations have registered. They overrule all others."""
+"""What users, plug-ins and integrations have registered for a class. It overrules the built-in reducers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from spawnsafe import _plugins
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction
 
-_reducers: dict[type, tuple[Callable[[Any], Reduction], bool]] = {}
-_conversions: dict[type, tuple[Conversion, bool]] = {}
+# The kinds of note that mean "only an integration made this object sendable".
+INTEGRATION_NOTES = ("reopened", "rebuilt")
+
+
+class AcrossFork(NamedTuple):
+    """Whether a forked child can use its inherited copy of an object."""
+
+    safe: bool
+    # The file on which a safe object keeps one descriptor, if it does.
+    path: str | None = None
+
+
+class _Entry(NamedTuple):
+    function: Callable[..., Any]
+    subclasses: bool
+
+
+_user_reducers: dict[type, _Entry] = {}
+_plugin_reducers: dict[type, _Entry] = {}
+_conversions: dict[type, _Entry] = {}
+_fork_rules: dict[type, _Entry] = {}
 
 
 def register(cls: type, reducer: Callable[[Any], Reduction], subclasses: bool = False) -> None:
     """Add a reducer that returns what `__reduce__` would."""
-    _reducers[cls] = reducer, subclasses
+    # A plug-in is loaded late, and must not replace what the user registered before.
+    is_users = not _plugins.loading.get() and _package(cls) != "spawnsafe"
+    (_user_reducers if is_users else _plugin_reducers)[cls] = _Entry(reducer, subclasses)
 
 
 def register_conversion(cls: type, conversion: Conversion, subclasses: bool = False) -> None:
-    """Add an integration's reducer, which sees the destination and may decline with NotImplemented."""
-    _conversions[cls] = conversion, subclasses
+    """Add an integration's reducer. It sees the destination, and NotImplemented leaves the object to the next one."""
+    _conversions[cls] = _Entry(conversion, subclasses)
 
 
-def find(cls: type, converter: Converter) -> Conversion | None:
-    """Return the registered way to send instances of a class, if there is one."""
+def register_fork_rule(cls: type, rule: Callable[[Any], AcrossFork | None]) -> None:
+    """Tell the fork gate about a class and its subclasses. None leaves an object to the general rules."""
+    _fork_rules[cls] = _Entry(rule, subclasses=True)
+
+
+def find(cls: type, converter: Converter, built_in: Conversion | None = None) -> Conversion | None:
+    """Return the way to send instances of a class: what is registered for it, and then `built_in`."""
+    if not converter.conversions and converter.destination.is_child:  # the first class of this pass
+        _send_user_reducers(converter)
+    _activate(cls)
+    reducers = (*_matching(cls, _user_reducers), *_matching(cls, _plugin_reducers))
+    chain = [*(functools.partial(_use_reducer, reducer) for reducer in reducers), *_matching(cls, _conversions)]
+    if not chain:
+        return built_in
+    return functools.partial(_first_to_accept, [*chain, built_in] if built_in else chain)
+
+
+def fork_rule(cls: type) -> Callable[[Any], AcrossFork | None] | None:
+    """Return the rule for instances of a class in a forked child, if an integration has one."""
+    _activate(cls)
+    return next(_matching(cls, _fork_rules), None)
+
+
+def _activate(cls: type) -> None:
     for base in cls.__mro__:
-        _plugins.activate(str(base.__module__).partition(".")[0])
+        _plugins.activate(_package(base))
+
+
+def _package(cls: type) -> str:
+    return str(getattr(cls, "__module__", "")).partition(".")[0]
+
+
+def _matching(cls: type, table: dict[type, _Entry]) -> Iterator[Callable[..., Any]]:
     for base in cls.__mro__:
-        if base in _reducers and (base is cls or _reducers[base][1]):
-            if converter.destination.is_child:  # for the child's own children, and for its results
-                converter.best_effort([Call(register, base, *_reducers[base], label=f"<reducer of {base.__name__}>")])
-            return lambda obj, converter, base=base: _use_reducer(base, obj, converter)  # type: ignore[misc]
-        if base in _conversions and (base is cls or _conversions[base][1]):
-            return _conversions[base][0]
-    return None
+        if (entry := table.get(base)) and (base is cls or entry.subclasses):
+            yield entry.function
 
 
-def _use_reducer(base: type, obj: Any, converter: Converter) -> Reduction:
-    converter.note("registered-reducer", obj)
-    return _reducers[base][0](obj)
+def _send_user_reducers(converter: Converter) -> None:
+    """A child needs them for its results and its own children. It loads plug-ins by itself."""
+    entries = list(_user_reducers.items())
+    converter.best_effort([Call(register, cls, *entry, label=f"<reducer of {cls.__name__}>") for cls, entry in entries])
+
+
+def _use_reducer(reducer: Callable[[Any], Reduction], obj: Any, converter: Converter) -> Reduction:
+    reduction = reducer(obj)
+    if reduction is not NotImplemented:
+        converter.note("registered-reducer", obj)
+    return reduction
+
+
+def _first_to_accept(chain: list[Conversion], obj: Any, converter: Converter) -> Reduction:
+    for conversion in chain:
+        if (reduction := conversion(obj, converter)) is not NotImplemented:
+            return reduction
+    return NotImplemented

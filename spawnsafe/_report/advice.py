@@ -114,6 +114,10 @@ HAZARDS = {
         "A forked rank would get the handle, but not the thread or process behind it.",
         "Start it inside fn, and remove it before the launch: {name} = None",
     ),
+    "inherited-handle": Advice(
+        "Its library does not allow this object to be used across a fork.",
+        "Make it inside fn, or close it before the launch: {name}.close()",
+    ),
     "opaque-object": Advice(
         "This native object may be what holds {detail}, which forked ranks would share.",
         "Make it inside fn. If that descriptor is something else's, closing it before the launch is enough.",
@@ -145,6 +149,10 @@ WARNINGS = {
     ),
     "unrecognised": Advice(
         "spawnsafe does not recognise the internals of this release, and leaves it as it is.", "Upgrade spawnsafe."
+    ),
+    "plugin-failed": Advice(
+        "This support for a library could not be loaded, so the launch goes on without it{detail}.",
+        "Upgrade or uninstall the package that it comes from.",
     ),
     "class-keywords": Advice(
         "The class is rebuilt, but any keywords of its class statement can't be given to __init_subclass__ again.",
@@ -180,6 +188,9 @@ CONVERSIONS = {
     "torchscript": "sent as a TorchScript archive",
     "compiled": "compiled again on first use",
     "registered-reducer": "sent by its registered reducer",
+    "per-process": "made again on first use",
+    "reopened": "opened again",
+    "rebuilt": "built again from its settings",
     "inferred-global": "sent, because code that travels reads it",
     "code": "sent by value",
     "process-primitive": "shared, though xmp.spawn refuses it",

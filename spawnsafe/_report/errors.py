@@ -1,15 +1,73 @@
-"""An exception in a few words that show no value."""
+"""The errors behind findings: which ones plain pickle would raise, and a few words on each that show no value."""
 
 from __future__ import annotations
 
+import contextlib
 import dis
+import itertools
 import os
+import pickle
+import sys
 import traceback
+import types
+from typing import TYPE_CHECKING
+
+from spawnsafe._pickling.converter import Unsendable
+
+if TYPE_CHECKING:
+    from spawnsafe._pickling.pack import Payload
+
+# What torch raises when it runs short while sharing tensors.
+SHORTAGE_CLASSES = {"shared-memory": (RuntimeError,), "open-files": (RuntimeError, OSError)}
+# What plain pickle raises where our reducers refuse, by the kind of finding. For all other kinds it is TypeError.
+_REFUSED_AS = {
+    "native-class": pickle.PicklingError,
+    "bad-reduce": pickle.PicklingError,
+    "endless-reduce": RecursionError,
+}
+# What plain pickle raises for an object that we convert, by the kind of note.
+_CONVERTED_FROM: dict[str, type[Exception]] = {
+    **dict.fromkeys(
+        ("by-value", "registered-callable"), AttributeError if sys.version_info < (3, 14) else pickle.PicklingError
+    ),
+    **dict.fromkeys(
+        ("module", "view", "weak", "thread-local", "standard-stream", "file", "idle-primitive", "reopened", "rebuilt"),
+        TypeError,
+    ),
+    **dict.fromkeys(("non-leaf", "parametrized", "torchscript"), RuntimeError),
+    "deep": RecursionError,
+}
 
 # When the interpreter raises one of these, its message is made of names.
 _ABOUT_NAMES = (ImportError, NameError, AttributeError, TypeError, RecursionError)
 _MACHINERY = ("spawnsafe", "pickle", "copyreg", "importlib")
 _LONGEST = 200
+
+
+def stock_errors(payload: Payload) -> list[BaseException]:
+    """Return the first culprit's error, and that of the first converted object, where pickle may stop sooner."""
+    if not payload.culprits:
+        return []
+    first = payload.culprits[0]
+    error = first.error
+    if isinstance(error, Unsendable):
+        error = _REFUSED_AS.get(error.kind, TypeError)(f"cannot pickle {first.subject.__name__!r} object")
+    converted = (_CONVERTED_FROM[note.kind]() for note in payload.notes if note.kind in _CONVERTED_FROM)
+    return [error, *itertools.islice(converted, 1)]
+
+
+def copy_attributes(original: BaseException, refused: BaseException) -> None:
+    """Give a refusal the attributes that a handler for the original error may read."""
+    fields = (
+        name
+        for base in type(original).__mro__
+        for name, field in vars(base).items()
+        if isinstance(field, types.MemberDescriptorType)
+    )
+    for name in (*fields, *vars(original)):
+        if name != "report" and not name.startswith("__"):
+            with contextlib.suppress(Exception):
+                setattr(refused, name, getattr(original, name))
 
 
 def detail(error: BaseException) -> str:

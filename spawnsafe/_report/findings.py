@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from spawnsafe import _plugins
 from spawnsafe._pickling.converter import Note, Unsendable
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.tracing_pickler import PickleFailure
 from spawnsafe._report import advice, errors, paths, sizes
-from spawnsafe._report.report import Finding, Report
+from spawnsafe._report.report import Finding, PreflightError, Report, preflight_error
 
 # Paths need the slow pickler. A launch that will run pays for them only up to this size of stream.
 _WORTH_A_WALK = 4 << 20
@@ -43,7 +44,27 @@ def describe(payload: Payload) -> Report:
     converted = (note for note in payload.notes if note.kind in advice.CONVERSIONS and note.kind != "code")
     report.conversions = group_findings(map(_noted, converted))
     sizes.add_to(report, payload)
+    report._errors = errors.stock_errors(payload)
     return report
+
+
+def refusal(
+    source: Payload | Report, cause: BaseException | None = None, like: BaseException | None = None
+) -> PreflightError:
+    """Make the error to raise for a payload or report with culprits. What catches stock's error catches it too.
+
+    Its `__cause__` is `cause`, or else the first culprit's own error. `like` is what stock would raise, where
+    that is neither. The error also has that one's attributes, such as `errno`.
+    """
+    report = source if isinstance(source, Report) else describe(source)
+    originals = [error for error in (like, cause, *report._errors) if error is not None]
+    shortages = (cls for culprit in report.culprits for cls in errors.SHORTAGE_CLASSES.get(culprit.kind, ()))
+    refused = preflight_error(report, (*map(type, originals), *shortages))
+    if originals:
+        errors.copy_attributes(originals[0], refused)
+        refused.__cause__ = next(iter([cause] if cause is not None else report._errors), None)
+    report._errors = []  # their tracebacks hold the arguments, which a kept report must not keep alive
+    return refused
 
 
 def describe_warnings(payload: Payload, packer: Packer) -> Report:
@@ -106,9 +127,9 @@ def group_findings(raw_findings: Iterable[RawFinding]) -> list[Finding]:
 
 
 def _warnings(payload: Payload) -> list[Finding]:
-    return group_findings(_noted(note) for note in payload.notes if note.kind in advice.WARNINGS) + left_out_in_packing(
-        payload
-    )
+    noted = group_findings(_noted(note) for note in payload.notes if note.kind in advice.WARNINGS)
+    failed = [finding_without_path("plugin-failed", name, errors.detail(e)) for name, e in _plugins.failures.items()]
+    return noted + left_out_in_packing(payload) + failed
 
 
 def _noted(note: Note) -> RawFinding:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import pickle
 import sys
 import warnings
@@ -44,6 +46,13 @@ class Report:
     left_behind: list[Finding] = field(default_factory=list)
     main: Literal["imported", "by value"] = "imported"
 
+    def __post_init__(self) -> None:
+        # What plain pickle raises for the culprits. Errors may hold values, so this is no field and is never copied.
+        self._errors: list[BaseException] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_errors": []}
+
     @property
     def ok(self) -> bool:
         return self.way != "refused"
@@ -60,14 +69,53 @@ class Report:
 
 
 class PreflightError(pickle.PicklingError):
-    """Something can't be sent, so nothing has run. `report` names each culprit and its fix."""
+    """Something can't be sent, so nothing has run. `report` names each culprit and its fix.
+
+    It is also an instance of the class that is raised without spawnsafe, such as TypeError.
+    """
+
+    _stock_classes: tuple[type, ...] = ()
 
     def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
+        self.args, self.report = (report,), report
 
     def __str__(self) -> str:
         return text.refusal(self.report)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        classes = tuple(next(filter(_can_pickle, cls.__mro__)) for cls in self._stock_classes)
+        state = {name: value for name, value in vars(self).items() if _can_pickle(value)}
+        return preflight_error, (self.report, classes), state
+
+
+def preflight_error(report: Report, stock_classes: tuple[type, ...]) -> PreflightError:
+    """Make a PreflightError that is also an instance of these classes, as far as Python can combine them."""
+    error = PreflightError(report)
+    for wanted in stock_classes:
+        for cls in wanted.__mro__:
+            if isinstance(error, cls):
+                break
+            with contextlib.suppress(Exception):  # the class is final, or its layout conflicts with an earlier one
+                combined = _combined_class((*(c for c in error._stock_classes if not issubclass(cls, c)), cls))
+                native: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+                error = (OSError if issubclass(combined, OSError) else native).__new__(combined)
+                PreflightError.__init__(error, report)
+                break
+    return error
+
+
+@functools.lru_cache(maxsize=64)
+def _combined_class(stock_classes: tuple[type, ...]) -> type[PreflightError]:
+    namespace = {"__module__": "spawnsafe", "__doc__": PreflightError.__doc__, "_stock_classes": stock_classes}
+    return type("PreflightError", (PreflightError, *stock_classes), namespace)
+
+
+def _can_pickle(obj: object) -> bool:
+    try:
+        pickle.dumps(obj)
+    except Exception:
+        return False
+    return True
 
 
 class SpawnSafeWarning(UserWarning):

@@ -8,7 +8,9 @@ from __future__ import annotations
 import copyreg
 
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Call as Call, Conversion, Converter, Reduction as Reduction
+from spawnsafe._pickling.converter import Call as Call
+from spawnsafe._pickling.converter import Conversion, Converter
+from spawnsafe._pickling.converter import Reduction as Reduction
 from spawnsafe._pickling.reducers import (
     arrays,
     classes,
