@@ -57,20 +57,20 @@ def spawn(
 ) -> ProcessContext | None:
     """Run `fn(rank, *args, **kwargs)` in `nprocs` new processes, as `torch.multiprocessing.spawn` does.
 
-    The options are `kwargs`, `fork`, `warm`, `grace_period`, `timeout` and `log_dir`.
+    The options are `kwargs`, `backend`, `inherit`, `fork`, `warm`, `grace_period`, `timeout` and `log_dir`.
 
     Raises:
         PreflightError: something can't be sent, and fork is not safe. No rank has entered `fn`.
         ProcessRaisedException, ProcessExitedException: torch's, for the rank that failed first.
         TimeoutError: `timeout` has passed. The message has each rank's stack.
     """
-    with _gc_paused():  # or these few imports set off a scan of all that torch has made
-        from spawnsafe import _arguments, _torch_launch
+    with _gc_paused():  # a collection during these few imports would scan all that torch has made
+        from spawnsafe._parent import arguments, torch_launcher
 
-    if _arguments.start_method(start_method) != "spawn":
+    if arguments.start_method(start_method) != "spawn":
         message = f"spawn() always spawns; for start_method={start_method!r}, call start_processes()"
         _warnings.warn(message, FutureWarning, stacklevel=2)
-    return _torch_launch.start(_torch_launch.prepare("spawn", fn, args, nprocs, options, join, daemon), join)
+    return torch_launcher.start_processes("spawn", fn, args, nprocs, join, daemon, "spawn", options)
 
 
 def start_processes(
@@ -83,17 +83,16 @@ def start_processes(
     **options: Unpack[Keywords],
 ) -> ProcessContext | None:
     """`spawn` with a choice of start method. An explicit "fork" sends nothing and keeps fork's meaning."""
-    from spawnsafe import _torch_launch
+    from spawnsafe._parent import torch_launcher
 
-    launch = _torch_launch.prepare("start_processes", fn, args, nprocs, options, join, daemon, start_method)
-    return _torch_launch.start(launch, join)
+    return torch_launcher.start_processes("start_processes", fn, args, nprocs, join, daemon, start_method, options)
 
 
 def run(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int = 1, **options: Unpack[Keywords]) -> list[T]:
     """`spawn`, returning each rank's return value in rank order. The values are copies."""
-    from spawnsafe import _torch_launch
+    from spawnsafe._parent import torch_launcher
 
-    return _torch_launch.results(_torch_launch.prepare("run", fn, args, nprocs, options))
+    return torch_launcher.run(fn, args, nprocs, options)
 
 
 def check(
@@ -103,11 +102,9 @@ def check(
 
     With `load`, copies of the objects are loaded in a fresh process, which finds what fails only there.
     """
-    from spawnsafe import _torch_launch
+    from spawnsafe._parent import torch_launcher
 
-    launch = _torch_launch.prepare("check", fn, args, 1, {"kwargs": kwargs})
-    assert launch is not None
-    return launch.check(load)
+    return torch_launcher.check(fn, args, load, {"kwargs": kwargs})
 
 
 def portable(fn: Callable[P, T]) -> Callable[P, T]:

@@ -24,6 +24,7 @@ class Keywords(TypedDict, total=False):
     """The keyword-only options that every launcher takes."""
 
     kwargs: Mapping[str, Any] | None
+    backend: str | None
     fork: Literal["safe", "never"] | None
     warm: bool | None
     grace_period: float | None

@@ -30,9 +30,9 @@ def spawn(
 
     As there, `nprocs=1` runs `fn` in this process, and `join` and `daemon` are ignored.
     """
-    from spawnsafe import _xla_launch
+    from spawnsafe._parent import xla_launcher
 
-    _xla_launch.run("xla.spawn", fn, args, nprocs, start_method, options)
+    xla_launcher.run("xla.spawn", fn, args, nprocs, start_method, options)
 
 
 def launch(
@@ -43,9 +43,9 @@ def launch(
     **options: Unpack[Keywords],
 ) -> None:
     """As `torch_xla.launch`: `spawn`, except that under torchrun `fn` is called in this process."""
-    from spawnsafe import _xla_launch
+    from spawnsafe._parent import xla_launcher
 
-    _xla_launch.run("xla.launch", fn, args, 1 if debug_single_process else None, start_method, options)
+    xla_launcher.run("xla.launch", fn, args, 1 if debug_single_process else None, start_method, options)
 
 
 def run(
@@ -57,6 +57,6 @@ def run(
     **options: Unpack[Keywords],
 ) -> dict[int, T]:
     """`spawn`, returning the return value of each of this host's ranks under its ordinal."""
-    from spawnsafe import _xla_launch
+    from spawnsafe._parent import xla_launcher
 
-    return _xla_launch.run("xla.run", fn, args, nprocs, start_method, options)
+    return xla_launcher.run("xla.run", fn, args, nprocs, start_method, options)

@@ -3,7 +3,7 @@
 import pytest
 import torch  # noqa: F401  # loads its runtime
 
-from spawnsafe._fork import pools
+from spawnsafe._platform import linux
 
-CAN_PAUSE = not pools.pause_openmp()
+CAN_PAUSE = not linux.pause_openmp()
 needs_pause = pytest.mark.skipif(not CAN_PAUSE, reason="this torch's OpenMP runtime can't be paused")

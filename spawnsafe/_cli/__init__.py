@@ -7,7 +7,7 @@ import os
 import sys
 
 import spawnsafe
-from spawnsafe._cli import hook
+from spawnsafe._cli import doctor
 
 
 def main() -> int:
@@ -15,24 +15,23 @@ def main() -> int:
     own, program = _split(sys.argv[1:])
     options = parser.parse_args(own)
     if options.command == "doctor":
-        from spawnsafe._cli import doctor
-
         return doctor.main() if not program else parser.error("doctor takes no arguments")
     if not program or program == ["-m"]:
         parser.error(f"name a program: spawnsafe {options.command} train.py, or spawnsafe {options.command} -m module")
-    if not hook.is_active():
-        parser.error(f"the start-up hook does not run in this Python. {hook.FIX}")
+    if not doctor.hook_is_active():
+        parser.error(f"the start-up hook does not run in this Python. {doctor.HOOK_FIX}")
     command, environment = [sys.executable, *program], {**os.environ, "SPAWNSAFE": "1"}
     if options.command == "check":
         from spawnsafe._cli import check
 
         return check.main(command, environment, options.strict, options.json)
-    # In this process's place, so that signals and the exit code need no passing on.
-    os.execve(sys.executable, command, environment)
+    from spawnsafe._platform import system
+
+    system.exec_program(command, environment)
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
-    """Our options end where the program begins; all that follows is the program's, word for word."""
+    """Split our options from the program's. Ours end where the program begins; all the rest is its own."""
     for index, word in enumerate(words[1:], start=1):
         if word == "--":
             return words[:index], words[index + 1 :]

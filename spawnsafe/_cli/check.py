@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 
-import psutil
-
+from spawnsafe._ipc import check_file
 from spawnsafe._options import CHECK_VARIABLE
-from spawnsafe._ranks.custody import family, mark
-from spawnsafe._ranks.supervision import postmortem
-from spawnsafe._report import checked
+from spawnsafe._parent import diagnosis
+from spawnsafe._parent.process_tree import ProcessTree
+from spawnsafe._platform import system
 from spawnsafe._report.report import Report
 
 WOULD_RUN, WOULD_NOT_RUN, NO_LAUNCH = 0, 1, 2
@@ -26,15 +24,13 @@ _AS_UNDER_TORCH = ("rebound-global", "proxy-copied", "weak-members-lost")
 
 
 def main(command: list[str], environment: dict[str, str], strict: bool, as_json: bool) -> int:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
-            signal.signal(number, _leave)
+    system.raise_on_exit_signals()  # so that the program is stopped too
     with tempfile.TemporaryDirectory(prefix="spawnsafe-") as folder:
         path = os.path.join(folder, "report")
         exit_code = _run(command, {**environment, CHECK_VARIABLE: path}, path, sys.stderr if as_json else None)
-        report = checked.collect(path)
+        report = check_file.read_report(path)
     if report is None:
-        problem = f"the program {postmortem.ending(exit_code) if exit_code else 'ended'} without reaching a launch"
+        problem = f"the program {diagnosis.ending(exit_code) if exit_code else 'ended'} without reaching a launch"
         print(f"spawnsafe check: {problem}", file=sys.stderr)
         if as_json:
             print(json.dumps({"ok": False, "error": problem}))
@@ -46,15 +42,10 @@ def main(command: list[str], environment: dict[str, str], strict: bool, as_json:
     return WOULD_RUN if report.ok else WOULD_NOT_RUN
 
 
-def _leave(number: int, frame: object) -> None:
-    """By an exception, so that the program is stopped too."""
-    raise SystemExit(128 + number)
-
-
 def _run(command: list[str], environment: dict[str, str], report: str, stdout: object) -> int:
-    token = mark.new()
-    program = subprocess.Popen(command, env=environment, stdout=stdout, preexec_fn=lambda: mark.wear(token))  # type: ignore[call-overload]
-    handle = psutil.Process(program.pid)
+    tree = ProcessTree(os.path.dirname(report), _TIME_TO_LEAVE)
+    program = tree.tag.start_program(command, environment, stdout=stdout)
+    tree.add(program.pid)
     try:
         while program.poll() is None and not os.path.exists(report):
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -62,7 +53,7 @@ def _run(command: list[str], environment: dict[str, str], report: str, stdout: o
         with contextlib.suppress(subprocess.TimeoutExpired):
             program.wait(_TIME_TO_LEAVE)
     finally:
-        family.stop([handle], token, _TIME_TO_LEAVE)
+        tree.stop()
     return program.wait()
 
 

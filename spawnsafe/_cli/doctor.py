@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -15,9 +16,10 @@ from typing import NamedTuple
 
 import spawnsafe
 from spawnsafe import _options
-from spawnsafe._cli import hook
-from spawnsafe._report import room, text
+from spawnsafe._platform import system
+from spawnsafe._report import text
 
+HOOK_FIX = "Install spawnsafe with pip into this environment; a copy on PYTHONPATH or from --target has no hook."
 _ENOUGH_SHARED_MEMORY = 10**9
 _ENOUGH_DESCRIPTORS = 4096
 _OLDEST_TORCH = (2, 4)
@@ -33,13 +35,19 @@ class Line(NamedTuple):
 
 
 def main() -> int:
-    """Exit with 1 if something is broken. What is only tight gets its fix, and doesn't count."""
+    """Print each check, and return 1 if something is broken. A limit that is only tight gets a fix, and passes."""
     lines = [*_versions(), *_opt_in(), *_limits(), *_accelerators()]
     for line in lines:
         print(f"{'FAIL' if line.fatal else 'warn' if line.fix else 'ok':5} {line.topic:14} {line.state}")
         if line.fix:
             print(f"{'':20} Fix: {line.fix}")
     return int(any(line.fatal for line in lines))
+
+
+def hook_is_active() -> bool:
+    """True if SPAWNSAFE=1 has an effect in this installation."""
+    probe = [sys.executable, "-c", "import sys; sys.exit('spawnsafe._optin' not in sys.modules)"]
+    return subprocess.run(probe, env={**os.environ, "SPAWNSAFE": "1"}, stdin=subprocess.DEVNULL).returncode == 0
 
 
 def _version(package: str) -> str | None:
@@ -65,14 +73,14 @@ def _versions() -> Iterator[Line]:
         yield Line("torch_xla", f"{xla}, which is not built for this torch", fix, fatal=True)
     else:
         yield Line("torch_xla", xla or "not installed")
-    yield Line("libraries", ", ".join(f"{name} {_version(name)}" for name in ("cloudpickle", "psutil")))
+    yield Line("libraries", ", ".join(f"{name} {_version(name)}" for name in ("cloudpickle", "psutil", "wrapt")))
 
 
 def _opt_in() -> Iterator[Line]:
-    if hook.is_active():
+    if hook_is_active():
         yield Line("start-up hook", f"active; SPAWNSAFE is {'on' if 'spawnsafe._optin' in sys.modules else 'off'} here")
     else:
-        yield Line("start-up hook", "not active, so SPAWNSAFE=1 does nothing", hook.FIX, fatal=True)
+        yield Line("start-up hook", "not active, so SPAWNSAFE=1 does nothing", HOOK_FIX, fatal=True)
     try:
         _options.read({})
     except ValueError as error:
@@ -80,12 +88,12 @@ def _opt_in() -> Iterator[Line]:
 
 
 def _limits() -> Iterator[Line]:
-    if os.path.isdir(room.SHARED_MEMORY):
-        usage = shutil.disk_usage(room.SHARED_MEMORY)
+    if system.SHARED_MEMORY_FOLDER:
+        usage = shutil.disk_usage(system.SHARED_MEMORY_FOLDER)
         tight = 0 < usage.total and usage.free < _ENOUGH_SHARED_MEMORY  # noqa: SIM300
         fix = "Tensor arguments and DataLoader batches live here: docker run --shm-size=8g" if tight else ""
-        yield Line(room.SHARED_MEMORY, f"{text.size(usage.free)} free of {text.size(usage.total)}", fix)
-    limit = room.descriptor_limit()
+        yield Line(system.SHARED_MEMORY_FOLDER, f"{text.size(usage.free)} free of {text.size(usage.total)}", fix)
+    limit = system.descriptor_limit()
     fix = "Each shared tensor holds one: ulimit -n 65536" if limit < _ENOUGH_DESCRIPTORS else ""
     yield Line("open files", f"up to {limit:,}", fix)
 

@@ -6,12 +6,11 @@ import contextlib
 import gc
 import io
 import logging
-import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._fork import pools
+from spawnsafe._platform import linux
 from spawnsafe._upstream import python_internals, torch_internals
 
 
@@ -28,7 +27,7 @@ def as_if_spawned(tensors: list[Any]) -> Iterator[None]:
     gc.freeze()  # from here on the collector lists only this process's own objects
     python_internals.forget_exit_handlers()
     python_internals.disown_finalizers()
-    _default_signal_handlers()
+    linux.reset_signal_handlers()
     reseed()
     modes = _default_torch_modes()
     for tensor in tensors:
@@ -39,15 +38,8 @@ def as_if_spawned(tensors: list[Any]) -> Iterator[None]:
     finally:
         python_internals.run_exit_handlers()
         _close_own_files()
-        pools.flush_native_output()
+        linux.flush_native_output()
         del modes
-
-
-def _default_signal_handlers() -> None:
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 def _default_torch_modes() -> object:

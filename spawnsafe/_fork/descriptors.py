@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
-import os
-import socket
 import sys
 from multiprocessing import connection, heap
 
 from spawnsafe._fork.process import in_jupyter_kernel
+from spawnsafe._platform import linux
 from spawnsafe._upstream import mp_internals
 
 _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm/torch_", "/dev/nvidia")
@@ -18,10 +16,7 @@ _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm
 
 def unexplained() -> dict[int, str]:
     """Each such descriptor, with what it is open on."""
-    targets = {}
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # the one that listed the directory
-            targets[number] = os.readlink(f"/proc/self/fd/{number}")
+    targets = linux.descriptor_targets()
     standard = {targets.get(number) for number in _standard_descriptors()}
     known = _multiprocessing_descriptors() | (_kernel_descriptors(targets) if in_jupyter_kernel() else set())
     known_targets = standard | {targets.get(number) for number in known if targets.get(number, "")[:1] == "/"}
@@ -61,17 +56,9 @@ def _kernel_descriptors(targets: dict[int, str]) -> set[int]:
     ports = {link.laddr.port for link in links if link.status == psutil.CONN_LISTEN}
     ends = {link.laddr for link in links}  # the kernel also connects to itself
     outgoing = {link.fd for link in links if link.laddr.port not in ports and link.raddr not in ends}
-    outgoing.update(filter(_is_local_client, targets))
+    outgoing.update(filter(linux.is_local_client, targets))
     return {
         number
         for number, target in targets.items()
         if (not target.startswith("/") and number not in outgoing) or "history.sqlite" in target
     }
-
-
-def _is_local_client(number: int) -> bool:
-    """Whether this is a Unix socket whose peer has a name, as a database server's does."""
-    # Through libc, since wrapping the descriptor in a socket object may change whether it blocks.
-    family, length = (ctypes.c_ushort * 64)(), ctypes.c_uint(128)
-    connected = ctypes.CDLL(None).getpeername(number, family, ctypes.byref(length)) == 0
-    return connected and family[0] == socket.AF_UNIX and length.value > ctypes.sizeof(ctypes.c_ushort)

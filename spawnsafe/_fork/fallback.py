@@ -6,12 +6,13 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from spawnsafe._fork import gate, process
+from spawnsafe._ipc import limits
+from spawnsafe._ipc.protocol import Job
 from spawnsafe._pickling.converter import Destination, labelled
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.receiver_imports import ReceiverImports
-from spawnsafe._report import paths, room
+from spawnsafe._report import paths
 from spawnsafe._report.report import Finding, Report
-from spawnsafe._report.survey import ROOTS
 
 # Forking would meet these too.
 _NOT_CURED_BY_FORK = ("shared-memory", "open-files", "start-failed")
@@ -27,21 +28,21 @@ class ToShare(NamedTuple):
     payload: Payload
 
 
-def decide(report: Report, job: tuple[Any, ...], nprocs: int, allowed: bool) -> ToShare | None:
+def decide(report: Report, job: Job, nprocs: int, allowed: bool) -> ToShare | None:
     """Take a report with culprits through the gate, and record the outcome in it. None means no fork."""
     if any(culprit.kind in _NOT_CURED_BY_FORK for culprit in report.culprits):
         return None
     if not allowed:
         report.fork_blockers = [_SWITCHED_OFF]
         return None
-    report.fork_blockers, found = gate.blockers(dict(zip(ROOTS, job, strict=True)), nprocs)
+    report.fork_blockers, found = gate.blockers(job._asdict(), nprocs)
     if report.fork_blockers:
         return None
     # Packing finds the storages of every kind of tensor, sparse and quantized too.
     roots = [labelled(paths.path(location), location.obj) for location in found]
     receiver = ReceiverImports.with_all_names()
     payload = Packer(roots, Destination.PARENT, receiver, with_extras=False).pack(trace=True)
-    report.fork_blockers = room.shortages(payload, nprocs)
+    report.fork_blockers = limits.shortages(payload, nprocs)
     if report.fork_blockers:
         return None
     report.way = "fork"
@@ -51,12 +52,12 @@ def decide(report: Report, job: tuple[Any, ...], nprocs: int, allowed: bool) -> 
     return ToShare([location.obj for location in found], payload)
 
 
-def hazards(job: tuple[Any, ...] | None, nprocs: int) -> list[Finding]:
+def hazards(job: Job | None, nprocs: int) -> list[Finding]:
     """What to warn of when the user has asked for fork. Without a job, the arguments are not inherited."""
     if job is None:
         found = process.blockers(asked_for=True)
     else:
-        found, _ = gate.blockers(dict(zip(ROOTS, job, strict=True)), nprocs, asked_for=True)
+        found, _ = gate.blockers(job._asdict(), nprocs, asked_for=True)
     # An opaque object is only a lack of evidence, and the user has already decided.
     worth_saying = (finding for finding in found if finding.kind not in ("opaque-object", "platform"))
     return [dataclasses.replace(f, reason=f"A hazard for start_method='fork'. {f.reason}") for f in worth_saying]

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import multiprocessing
-import os
 import re
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
-from spawnsafe._fork import pools, quota
+from spawnsafe._platform import linux
 from spawnsafe._report import text
 from spawnsafe._report.report import Finding
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals, xla_internals
@@ -29,10 +26,10 @@ _AFTER_THE_LAUNCH = "Do that inside fn, or after the launch."
 
 def blockers(asked_for: bool = False) -> list[Finding]:
     """Ask on the thread that will fork. This pauses its OpenMP pool. `asked_for`: the user has chosen fork."""
-    if sys.platform != "linux" or not os.path.isdir("/proc/self/task"):
+    if not linux.has_proc():
         return [Finding("platform", sys.platform, reason="Fork can be shown to be safe only on Linux.")]
     found = [*_runtimes(), *_children(asked_for), *_python_threads()]
-    stubborn = pools.pause_openmp()
+    stubborn = linux.pause_openmp()
     if stubborn and asked_for and not _native_threads():
         stubborn = []  # there is no pool, and no tensors will be shared, which could start one
     for library in stubborn:
@@ -41,6 +38,18 @@ def blockers(asked_for: bool = False) -> list[Finding]:
         found.append(Finding("openmp", library, reason=reason, fix=fix))
     # A runtime has threads of its own, and naming them as well would only bury the cause.
     return found or _native_threads()
+
+
+def stop_thread_pools() -> None:
+    """End the threads that a forked child would wait on. This is the last step: no tensor work may follow it."""
+    for thread in filter(_is_progress_monitor, threading.enumerate()):
+        thread.exit()  # type: ignore[attr-defined]  # the next progress bar starts another
+    linux.flush_native_output()  # or each rank would write it again
+    linux.pause_openmp()
+
+
+def _is_progress_monitor(thread: threading.Thread) -> bool:
+    return thread.name == "tqdm_monitor" and hasattr(thread, "exit")
 
 
 def in_jupyter_kernel() -> bool:
@@ -53,7 +62,7 @@ def memory_blockers(nprocs: int) -> list[Finding]:
 
     own = psutil.Process().memory_info()
     need = own.rss - getattr(own, "shared", 0) + nprocs * _MEMORY_PER_RANK
-    free = min(psutil.virtual_memory().available, quota.free_memory())
+    free = min(psutil.virtual_memory().available, linux.cgroup_free_memory())
     if need <= free:
         return []
     reason = f"Forked ranks may need {text.size(need)} of memory, and {text.size(free)} is free."
@@ -63,7 +72,7 @@ def memory_blockers(nprocs: int) -> list[Finding]:
 def cuda_driver_started() -> bool:
     """Ask the driver. torch's own flag stays false after most of the calls that spoil a fork."""
     context = ctypes.c_void_p()
-    drivers = (ctypes.CDLL(library) for library in pools.mapped(r"libcuda\.so"))
+    drivers = (ctypes.CDLL(library) for library in linux.loaded_libraries(r"libcuda\.so"))
     try:
         return any(driver.cuCtxGetCurrent(ctypes.byref(context)) != _CUDA_NOT_INITIALIZED for driver in drivers)
     except (OSError, AttributeError):  # its file has been replaced since it was loaded, so there is no evidence
@@ -111,7 +120,7 @@ def _children(asked_for: bool) -> Iterator[Finding]:
 
 def _python_threads() -> Iterator[Finding]:
     for thread in threading.enumerate():
-        known = mp_internals.is_multiprocessing_thread(thread) or pools.is_progress_monitor(thread)
+        known = mp_internals.is_multiprocessing_thread(thread) or _is_progress_monitor(thread)
         known |= thread.name == "QueueFeederThread"  # one that is just ending has forgotten its target
         if thread is not threading.current_thread() and not known and not _is_kernel_thread(thread):
             yield Finding(
@@ -129,7 +138,7 @@ def _is_kernel_thread(thread: threading.Thread) -> bool:
 
 def _native_threads() -> list[Finding]:
     if _foreign_tasks():
-        pools.drop_fork_aware_pools()
+        linux.drop_fork_aware_pools()
     deadline = time.monotonic() + 0.2  # a thread that has been joined stays listed for a moment
     while (tasks := _foreign_tasks()) and time.monotonic() < deadline:
         time.sleep(0.005)
@@ -148,10 +157,5 @@ def _native_threads() -> list[Finding]:
 def _foreign_tasks() -> list[str]:
     python_threads = {thread.native_id for thread in threading.enumerate()} | {threading.get_native_id()}
     harmless = (*_HARMLESS_TASKS, _KERNEL_TASKS) if in_jupyter_kernel() else _HARMLESS_TASKS
-    names = []
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):  # it has just ended
-            name = (task / "comm").read_text(errors="replace").strip()
-            if int(task.name) not in python_threads and not name.startswith(harmless):
-                names.append(name)
-    return names
+    threads = linux.thread_names().items()
+    return [name for number, name in threads if number not in python_threads and not name.startswith(harmless)]

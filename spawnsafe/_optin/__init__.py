@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import sys
 
+from spawnsafe._import_hooks import ImportHook
 from spawnsafe._optin import patches
-from spawnsafe._optin.watcher import ImportWatcher
 
-_watcher = ImportWatcher(patches.BY_MODULE.keys(), patches.apply)
+_hook = ImportHook(patches.BY_MODULE.keys(), patches.after_import)
 
 
 def install() -> None:
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
+    if _hook not in sys.meta_path:
+        sys.meta_path.insert(0, _hook)
         patches.switch_on(install)
-        _watcher.catch_up()
+        for name in patches.BY_MODULE:
+            if sys.modules.get(name) is not None:
+                patches.apply(name, sys.modules[name])
 
 
 def uninstall() -> None:
-    if _watcher in sys.meta_path:
-        sys.meta_path.remove(_watcher)
+    if _hook in sys.meta_path:
+        sys.meta_path.remove(_hook)
         patches.switch_off()

@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from spawnsafe._pickling.inspection import namespace_of
@@ -34,11 +34,17 @@ def switch_off() -> None:
     while _replaced:
         _swap(*_replaced.pop())
     if _below_was_on:
-        from spawnsafe._ranks.inside import below
+        from spawnsafe._parent import multiprocessing_patches
 
-        below.inherited_setup = None
+        multiprocessing_patches.inherited_setup = None
         if not _below_was_on.pop():  # a rank keeps what it had without the opt-in
-            below.uninstall()
+            multiprocessing_patches.uninstall()
+
+
+@contextlib.contextmanager
+def after_import(name: str, module: types.ModuleType) -> Iterator[None]:
+    yield
+    apply(name, module)
 
 
 def apply(name: str, module: types.ModuleType) -> None:
@@ -125,12 +131,12 @@ def _patch_xla_launcher(package: types.ModuleType) -> None:
 
 def _xla_spawn(stock: Any, /, **arguments: Any) -> Any:
     import spawnsafe
-    from spawnsafe._report import checked
+    from spawnsafe._ipc import check_file
 
     if arguments.get("nprocs") is None and _has_standard_method(arguments):
         return spawnsafe.xla.spawn(**arguments)
     if arguments.get("nprocs") == 1:
-        checked.nothing_to_send()
+        check_file.exit_if_checking()
     return stock(**arguments)
 
 
@@ -147,12 +153,12 @@ def _save(stock: Any, /, obj: object, f: Any, **options: Any) -> None:
 
 
 def _patch_process_starts(module: types.ModuleType) -> None:
-    from spawnsafe._ranks.inside import below
+    from spawnsafe._parent import multiprocessing_patches
 
     if not _below_was_on:
-        _below_was_on.append(below.is_installed())
-    below.install()
-    below.inherited_setup = _setup[0]
+        _below_was_on.append(multiprocessing_patches.is_installed())
+    multiprocessing_patches.install()
+    multiprocessing_patches.inherited_setup = _setup[0]
 
 
 BY_MODULE: dict[str, Callable[[types.ModuleType], None]] = {

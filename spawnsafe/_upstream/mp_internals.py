@@ -50,7 +50,17 @@ def start_methods() -> dict[str, Any]:
 POPEN_HOOK = "_Popen"
 
 
-class Envelope:
+def pickling_process_types() -> dict[str, type]:
+    """Return the Process class of each start method that pickles it."""
+    return {name: start_methods()[name].Process for name in ("spawn", "forkserver") if name in start_methods()}
+
+
+def stock_popen(method: str) -> Callable[[Any], Any]:
+    """Return the function that starts a child for a start method."""
+    return getattr(start_methods()[method].Process, POPEN_HOOK)
+
+
+class ProcessStub:
     """Takes a Process's place in `Popen(process)`, which reads its name and pickles it."""
 
     def __init__(self, name: str, reduction: Callable[[], Any]) -> None:

@@ -24,11 +24,6 @@ TORCH_LAUNCHER_NEEDS = ("_prctl_pr_set_pdeathsig", "ProcessContext", "ProcessRai
 GENERATED_MODULES = "_remote_module_"
 
 
-def cancel_parent_death_signal() -> None:
-    """torch asks for SIGINT when the starting *thread* ends, and takes that interrupt for success."""
-    torch_launcher()._prctl_pr_set_pdeathsig(0)
-
-
 def reduce_tensor_data(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """Plain pickle's reduction without attributes. Unlike ForkingPickler's it keeps conj and quantization."""
     return tensor._reduce_ex_internal(4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import types
 from collections.abc import Callable
@@ -34,20 +33,6 @@ def pool_size(worker: Any) -> int:
     from concurrent.futures import process
 
     return worker._args[0]._maxsize - process.EXTRA_QUEUED_CALLS
-
-
-def map_xla_tensors(convert: Callable[[Any], Any], value: Any) -> Any:
-    """Convert the XLA tensors in nested lists, tuples and dictionaries. A value that has none is left as it is."""
-    import torch
-    from torch.utils import _pytree
-
-    def on_device(leaf: object) -> bool:
-        return isinstance(leaf, torch.Tensor) and leaf.device.type == "xla"
-
-    with contextlib.suppress(RecursionError):  # a cycle
-        if _pytree.tree_any(on_device, value):
-            return _pytree.tree_map(lambda leaf: convert(leaf) if on_device(leaf) else leaf, value)
-    return value
 
 
 def xla_runtime_started() -> bool:

@@ -25,7 +25,8 @@ from harness import REPOSITORY
 from openmp import CAN_PAUSE, needs_pause
 
 import spawnsafe
-from spawnsafe._fork import process, quota
+from spawnsafe._fork import process
+from spawnsafe._platform import linux
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="fork is a fallback only on Linux")
 # Two threads, so that there is an OpenMP pool even on one core.
@@ -294,12 +295,12 @@ def test_too_little_memory_for_the_ranks():
 )
 def test_the_memory_limit_of_a_control_group_counts(tmp_path, membership, job, limit, usage):
     (tmp_path / "membership").write_text(membership)
-    assert quota.free_memory(tmp_path / "membership", tmp_path) == sys.maxsize
+    assert linux.cgroup_free_memory(tmp_path / "membership", tmp_path) == sys.maxsize
     for group, value in ((tmp_path / job / "step", "max"), (tmp_path / job, "1000")):
         group.mkdir(parents=True, exist_ok=True)
         (group / limit).write_text(value)
         (group / "memory.stat").write_text(usage)
-    assert quota.free_memory(tmp_path / "membership", tmp_path) == 600
+    assert linux.cgroup_free_memory(tmp_path / "membership", tmp_path) == 600
 
 
 def test_a_culprit_that_also_rules_out_fork_has_one_path(tmp_path):

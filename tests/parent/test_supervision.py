@@ -29,9 +29,10 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
 
 import spawnsafe
-from spawnsafe._ranks.custody import family
-from spawnsafe._ranks.inside import entry
-from spawnsafe._ranks.supervision import diagnosis, postmortem, starter, supervisor
+from spawnsafe._child import rank as ranks_side
+from spawnsafe._ipc.protocol import Status
+from spawnsafe._parent import diagnosis, start, supervisor
+from spawnsafe._platform import system
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look at /proc and /dev/shm")
 FOR_GOOD = 600
@@ -92,7 +93,7 @@ def test_the_first_failure_is_named_and_the_others_are_summarised(tmp_path):
         finally:
             dist.destroy_process_group()
             if rank == 2:
-                wait_until(lambda: len(entry.current.board.posted("failed")) == 2)
+                wait_until(lambda: len(ranks_side.current.status.ranks_with(Status.FAILED)) == 2)
 
     error = failure_of(work, nprocs=3)
     assert error.error_index == 2 and "ValueError: bad batch" in str(error) and "by peer" not in str(error)
@@ -127,7 +128,7 @@ def test_a_later_crash_is_not_taken_for_the_cause():
     def work(rank):
         if rank == 1:
             raise ValueError("first")
-        wait_until(lambda: entry.current.board.posted("failed"))
+        wait_until(lambda: ranks_side.current.status.ranks_with(Status.FAILED))
         time.sleep(0.1)
         crash("SIGABRT")
 
@@ -217,14 +218,14 @@ def test_a_crash_shows_the_python_stack(how):
 )
 def test_sigkill_says_whether_memory_is_the_reason(counts, verdict, monkeypatch):
     """The kernel's counter is replaced, because a test must not run the machine out of memory."""
-    monkeypatch.setattr(postmortem, "memory_kills", iter(counts).__next__)
+    monkeypatch.setattr(system, "memory_kills", iter(counts).__next__)
     error = failure_of(lambda rank: os.kill(os.getpid(), signal.SIGKILL), expected=ProcessExitedException)
     assert error.signal_name == "SIGKILL" and verdict in notes(error)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/vmstat"), reason="a sandbox without the counter")
 def test_the_count_of_memory_kills_can_be_read():
-    assert postmortem.memory_kills() >= 0
+    assert system.memory_kills() >= 0
 
 
 def test_exit_codes(monkeypatch):
@@ -271,7 +272,7 @@ def test_descendants_go_and_nothing_foreign_is_touched(tmp_path):
         failure_of(work, grace_period=0.2)
         orphan = int((tmp_path / "orphan").read_text())
         with contextlib.suppress(psutil.NoSuchProcess):
-            assert not family.is_alive(psutil.Process(orphan))
+            assert not system.is_alive(psutil.Process(orphan))
         assert foreign.poll() is None
         gate.wait(60)
         join(neighbour)
@@ -280,7 +281,7 @@ def test_descendants_go_and_nothing_foreign_is_touched(tmp_path):
 def test_what_a_successful_rank_started_is_left_running():
     (pid,) = spawnsafe.run(lambda rank: subprocess.Popen(["sleep", "60"]).pid)
     server = psutil.Process(pid)
-    assert family.is_alive(server)
+    assert system.is_alive(server)
     server.kill()
 
 
@@ -304,18 +305,18 @@ def test_a_rank_stopped_while_it_shares_a_tensor_leaves_no_file():
 
 
 def test_a_failure_while_starting_rank_3_stops_the_first_three(monkeypatch, tmp_path):
-    start, started = starter.start, []
+    start_rank, started = start.start_rank, []
 
     def run_out_of_processes(*args):
         if len(started) == 3:
             raise BlockingIOError(errno.EAGAIN, "no more processes")
-        popen = start(*args)
+        popen = start_rank(*args)
         started.append(psutil.Process(popen.pid))
         return popen
 
-    monkeypatch.setattr(starter, "start", run_out_of_processes)
+    monkeypatch.setattr(start, "start_rank", run_out_of_processes)
     failure_of(lambda rank: (tmp_path / "entered").touch(), nprocs=4, expected=BlockingIOError)
-    assert len(started) == 3 and not any(map(family.is_alive, started))
+    assert len(started) == 3 and not any(map(system.is_alive, started))
     assert not (tmp_path / "entered").exists()
 
 
@@ -348,7 +349,7 @@ def test_launches_from_several_threads():
 def test_the_launch_survives_a_cleaner_of_temporary_files():
     def work(rank, fails):
         time.sleep(0.3)
-        shutil.rmtree(entry.current.board.folder)
+        shutil.rmtree(ranks_side.current.status.folder)
         time.sleep(0.3)
         return 1 / (not fails)
 
@@ -422,7 +423,7 @@ def test_sigterm_lets_the_ranks_finish_before_the_parent_ends(programs):
     with job(programs, "spawn") as (parent, ranks):
         parent.terminate()
         assert parent.wait(60) == -signal.SIGTERM
-        assert len(list(programs.folder.glob("saved-*"))) == 2 and not any(map(family.is_alive, ranks))
+        assert len(list(programs.folder.glob("saved-*"))) == 2 and not any(map(system.is_alive, ranks))
 
 
 @pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.SIG_IGN, print])
@@ -448,8 +449,10 @@ def test_a_native_sigterm_handler_is_kept(programs):
 
 def test_sigterm_to_every_process_of_the_job_leaves_no_file(programs):
     with job(programs, "fork"):
-        time.sleep(1)  # forked ranks are up before the janitor is
-        family.send(programs.alive(), signal.SIGTERM)
+        time.sleep(1)  # forked ranks are up before the watchdog is
+        for process in programs.alive():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
 
 
 # --- Options ---
@@ -563,7 +566,7 @@ def test_join_with_a_grace_period_lets_the_others_finish(tmp_path):
     def work(rank):
         if rank:
             raise ValueError
-        wait_until(lambda: entry.current.board.posted("explained"))
+        wait_until(lambda: ranks_side.current.status.ranks_with(Status.EXCEPTION_SENT))
         time.sleep(1.5)
         (tmp_path / "finished").touch()
 
@@ -632,7 +635,7 @@ def test_a_stalled_load_names_the_ranks_it_waits_for(tmp_path, monkeypatch, capl
     said = tmp_path / "said"
 
     def hold_up_rank_1():
-        if entry.current.index == 1:
+        if ranks_side.current.index == 1:
             wait_until(said.exists)
 
     class Slow:
@@ -644,7 +647,7 @@ def test_a_stalled_load_names_the_ranks_it_waits_for(tmp_path, monkeypatch, capl
             said.touch()
         return True
 
-    monkeypatch.setattr(supervisor, "_STALL", 0.2)
+    monkeypatch.setattr(supervisor, "_TIME_BEFORE_STALL_WARNING", 0.2)
     monkeypatch.setattr(caplog.handler, "filters", [let_it_go])
     assert spawnsafe.run(lambda rank, slow: said.exists(), (Slow(),), nprocs=2) == [True, True]
 

@@ -141,7 +141,7 @@ def test_starting_a_process(programs):
             __spec__ = None
             assert mp_internals.original_directory() == os.getcwd()
             process = context.SpawnProcess(target=child)
-            envelope = mp_internals.Envelope("name", lambda: (next, (iter([process]),)))
+            envelope = mp_internals.ProcessStub("name", lambda: (next, (iter([process]),)))
             popen = getattr(context.SpawnProcess, mp_internals.POPEN_HOOK)(envelope)
             assert popen.wait() == 0 and popen.sentinel in mp_internals.popen_descriptors(popen)
     """)
@@ -173,7 +173,6 @@ def test_torch_launcher():
     launcher = torch_internals.torch_launcher()
     assert launcher.start_processes is torch.multiprocessing.start_processes
     assert all(hasattr(launcher, name) for name in torch_internals.TORCH_LAUNCHER_NEEDS)
-    assert torch_internals.cancel_parent_death_signal() is None
 
 
 def test_tensors_and_storages():

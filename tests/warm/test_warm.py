@@ -11,8 +11,8 @@ import torch
 from harness import fail_on_leaks, in_rank
 
 import spawnsafe
-from spawnsafe._ranks.custody import family
-from spawnsafe._ranks.warm import variables
+from spawnsafe._platform import system
+from spawnsafe._warm import variables
 
 
 def test_rank_gets_this_launchs_surroundings(tmp_path, monkeypatch, capfd):
@@ -88,7 +88,7 @@ def test_helper_ends_with_a_parent_that_is_killed(programs):
         helper = psutil.Process(int(parent.stdout.readline()))
         assert helper.ppid() == parent.pid
         parent.kill()
-    fail_on_leaks(lambda: [helper] * family.is_alive(helper))
+    fail_on_leaks(lambda: [helper] * system.is_alive(helper))
 
 
 def test_a_scan_of_the_environment_does_not_count_as_reading_it():

@@ -31,6 +31,7 @@ def test_private_names(programs):
         launcher.initialize_multiprocess(0, 1)
         assert states == [False, True]
 
-        mapped = xla_internals.map_xla_tensors(torch.Tensor.tolist, {"a": [torch.ones(1, device="xla"), "kept"]})
-        assert mapped == {"a": [[1.0], "kept"]}
+        from spawnsafe._upstream import device_internals
+        tensor, other = device_internals.xla_tensors_to_host([torch.ones(1, device="xla"), "kept"])
+        assert (tensor.device.type, tensor.tolist(), other) == ("cpu", [1.0], "kept")
     """)

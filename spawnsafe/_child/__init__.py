@@ -1,0 +1,1 @@
+"""What runs in a rank or a worker."""

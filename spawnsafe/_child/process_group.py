@@ -1,0 +1,77 @@
+"""Puts a rank inside the process group that `backend=` asks for."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import socket
+import sys
+from typing import Any
+
+from spawnsafe._ipc.protocol import RankConfig
+from spawnsafe._platform import system
+
+ADDRESS = "127.0.0.1"
+_STORE_TIMEOUT = datetime.timedelta(minutes=30)  # torch's default for a group
+
+
+def set_variables(config: RankConfig, rank: int) -> None:
+    """Set torchrun's variables and the number of threads. This comes before the script, which may overrule them."""
+    group, nprocs = config.group, config.nprocs
+    if group is None or config.listener is None:
+        return
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs))
+    os.environ.update(MASTER_ADDR=ADDRESS, MASTER_PORT=str(config.listener.getsockname()[1]))
+    # Left to themselves, gloo and NCCL listen on the address of the host's name.
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, system.LOOPBACK_INTERFACE)
+    if nprocs > 1 and "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(group.threads)
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.get_num_threads() > group.threads:  # it has already read the variable
+            torch.set_num_threads(group.threads)
+
+
+def join(config: RankConfig, rank: int) -> None:
+    """Select the rank's device and join the group, if the launch has one."""
+    if config.group is None or config.listener is None:
+        return
+    import torch
+    import torch.distributed as dist
+
+    if config.group.device_type is not None:
+        getattr(torch, config.group.device_type).set_device(rank)
+    store = _connect(config.listener, rank)
+    dist.init_process_group(
+        config.group.backend, store=dist.PrefixStore("spawnsafe", store), rank=rank, world_size=config.nprocs
+    )
+    store.set(f"joined/{rank}", "")
+    if rank == 0:  # the store ends with this rank, and the others need it until they have joined
+        store.wait([f"joined/{other}" for other in range(config.nprocs)])
+
+
+def leave(config: RankConfig) -> None:
+    """Destroy the launch's group. Call this only after a success, because it may wait for the other ranks."""
+    if config.group is not None:
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _connect(listener: socket.socket, rank: int) -> Any:
+    """Connect to the store. Rank 0 serves it, on the parent's socket: TCPStore's own would bind every interface."""
+    import torch.distributed as dist
+
+    options: dict[str, Any] = {"timeout": _STORE_TIMEOUT, "wait_for_workers": False, "multi_tenant": True}
+    port = listener.getsockname()[1]
+    if rank == 0:
+        options.update(is_master=True, master_listen_fd=listener.detach())
+    listener.close()
+    try:
+        return dist.TCPStore(ADDRESS, port, **options)
+    except RuntimeError as error:
+        if "libuv" not in str(error):
+            raise
+    # Windows wheels lack libuv, and in torch 2.4 it takes no socket.
+    return dist.TCPStore(ADDRESS, port, use_libuv=False, **options)

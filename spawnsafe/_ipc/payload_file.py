@@ -1,0 +1,171 @@
+"""A payload as a file, and how that file reaches new processes.
+
+The file holds the pickles and then each large buffer, aligned so that a reader can map it. A small manifest says where
+they lie, and carries what can't be bytes: shared storages and descriptors.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from multiprocessing import reduction
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+from spawnsafe._ipc import shared_memory
+from spawnsafe._ipc.limits import ALIGNMENT
+from spawnsafe._pickling import load
+from spawnsafe._pickling.converter import Call
+from spawnsafe._pickling.inspection import is_storage
+from spawnsafe._platform import system
+
+if TYPE_CHECKING:
+    from spawnsafe._pickling.pack import Payload
+
+# Says of a storage whether the reader gets a copy of its own. Any other storage is shared.
+IsCopied = Callable[[Any], bool]
+
+
+class BufferInFile(NamedTuple):
+    span: range
+
+
+class StorageInFile(NamedTuple):
+    span: range
+    device: str
+
+
+def write(payload: Payload, file: IO[bytes], is_copied: IsCopied) -> list[Any]:
+    """Write a payload. Return its attachments, with a place in the file for each one that went there."""
+    file.write(payload.stream.getbuffer())
+    attachments = []
+    for thing in payload.attachments:
+        if type(thing) is pickle.PickleBuffer:
+            thing = BufferInFile(_append(file, thing.raw()))
+        elif is_storage(thing) and is_copied(thing):
+            host = thing.cpu()
+            memory = (ctypes.c_char * host.nbytes()).from_address(host.data_ptr()) if host.nbytes() else b""
+            thing = StorageInFile(_append(file, memoryview(memory)), str(thing.device))
+        attachments.append(thing)
+    file.flush()
+    return attachments
+
+
+def _append(file: IO[bytes], data: memoryview) -> range:
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    start = file.tell()
+    file.write(data)
+    return range(start, start + data.nbytes)
+
+
+class MappedPayload:
+    """A payload whose file is mapped here, and whose objects are still to be rebuilt.
+
+    The map is copy-on-write: readers share its pages until one writes, and then only that reader sees the change.
+    Buffers and copied storages are views of the map. With `place`, they are copies that don't keep the map open, and
+    `place(device)` says where a storage from that device goes.
+    """
+
+    def __init__(
+        self, fd: int, segments: load.Segments, attachments: list[Any], place: Callable[[str], str] | None = None
+    ) -> None:
+        self._map, self._segments, self._place = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY), segments, place
+        self._attachments = list(map(self._resolve, attachments))
+
+    def load(self) -> tuple[Any, list[Any]]:
+        """Return the root, and what was left out."""
+        with load.attaching(self._attachments):
+            return load.load(self._map, self._segments)
+
+    def find_failures(self) -> list[tuple[int, Exception]]:
+        from spawnsafe._pickling import tolerant_load
+
+        with load.attaching(self._attachments):
+            return tolerant_load.find_failures(self._map, self._segments[0][0])
+
+    def _resolve(self, thing: Any) -> Any:
+        if type(thing) not in (BufferInFile, StorageInFile):
+            return thing
+        view = memoryview(self._map)[thing.span.start : thing.span.stop]
+        if type(thing) is BufferInFile:
+            return bytearray(view) if self._place else view
+        import torch
+
+        data = torch.frombuffer(view, dtype=torch.uint8) if view.nbytes else torch.empty(0, dtype=torch.uint8)
+        return (data.to(self._place(thing.device), copy=True) if self._place else data).untyped_storage()
+
+
+class PayloadFile:
+    """The parent's end. Pickle it while a process starts, and it loads there as a `PayloadHandle`.
+
+    The bytes bypass multiprocessing's start-up pipe, where more than 64 kB makes children start one after another.
+    """
+
+    def __init__(self, payload: Payload, nprocs: int, start_method: str, is_copied: IsCopied = lambda _: False) -> None:
+        self._segments, self._descriptors = payload.segments, payload.descriptors
+        self._payload: Payload | None = payload
+        self._file = system.anonymous_file()
+        self._manifest: IO[bytes] | None = None
+        try:
+            self._attachments = write(payload, self._file, is_copied)
+            shared_memory.share(self._attachments, nprocs, start_method)
+        except BaseException:
+            self.close()
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each process gets its own manifest: CUDA memory and named shared memory count their references by the dump.
+        descriptors = {token: system.InheritedFile(file.fileno()) for token, file in self._descriptors.items()}
+        manifest = (self._segments, list(map(_shareable, self._attachments)), descriptors)
+        self._close_manifest()
+        self._manifest = system.anonymous_file()
+        self._manifest.write(reduction.ForkingPickler.dumps(manifest))
+        self._manifest.seek(0)
+        return PayloadHandle, tuple(system.InheritedFile(file.fileno()) for file in (self._file, self._manifest))
+
+    def open(self) -> MappedPayload:
+        """Map the file in a forked child, which has the attachments already."""
+        load.descriptors.update({token: os.dup(file.fileno()) for token, file in self._descriptors.items()})
+        mapped = MappedPayload(self._file.fileno(), self._segments, self._attachments)
+        self.close()
+        return mapped
+
+    def close(self) -> None:
+        """Let go of everything, so that a pipe which the caller closes or drops is really closed."""
+        if self._payload is not None:
+            self._payload.close()
+        self._payload, self._attachments = None, []
+        self._file.close()
+        self._close_manifest()
+
+    def _close_manifest(self) -> None:
+        if self._manifest is not None:
+            self._manifest.close()
+
+
+class PayloadHandle(NamedTuple):
+    """A spawned child's end."""
+
+    file: system.InheritedFile
+    manifest: system.InheritedFile
+
+    def open(self) -> MappedPayload:
+        with open(self.manifest.fd, "rb") as manifest, open(self.file.fd, "rb", buffering=0):
+            segments, attachments, descriptors = pickle.load(manifest)
+            load.descriptors.update({token: inherited.fd for token, inherited in descriptors.items()})
+            return MappedPayload(self.file.fd, segments, attachments)
+
+
+def _shareable(attachment: Any) -> Any:
+    if not is_storage(attachment) or attachment.device.type == "cpu":
+        return attachment
+    # torch shares device memory only as a tensor, so wrap the whole storage in one.
+    torch = sys.modules["torch"]
+    return Call(_storage_of, torch.empty(0, dtype=torch.uint8, device=attachment.device).set_(attachment))
+
+
+def _storage_of(tensor: Any) -> Any:
+    return tensor.untyped_storage()

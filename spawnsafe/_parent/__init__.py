@@ -1,0 +1,1 @@
+"""What runs in the process that launches. Read launch.py first."""

@@ -1,0 +1,62 @@
+"""Loads copies of the objects in a fresh process. This backs `check`, and finds the object that a rank failed on."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from spawnsafe._ipc.payload_file import PayloadFile
+from spawnsafe._ipc.protocol import Stage
+from spawnsafe._options import Options
+from spawnsafe._parent import diagnosis, preflight, workers
+from spawnsafe._parent.torch_supervisor import TorchSupervisor
+from spawnsafe._pickling.converter import Destination
+from spawnsafe._pickling.main_script import reimportable
+from spawnsafe._pickling.pack import Packer, Payload
+from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._report import errors, findings
+from spawnsafe._report.report import Finding, Report
+
+
+def report(packer: Packer, nprocs: int, options: Options, load: bool) -> Report:
+    """Return the whole report for a launch. With `load`, it includes what fails only in a new process."""
+    payload, found = preflight.run_traced(packer, nprocs)
+    if not (found.ok and load):
+        payload.close()
+        return found
+    culprits = _load(payload, packer, options)
+    if culprits is None:
+        return report(dataclasses.replace(packer, receiver=ReceiverImports(None)), nprocs, options, load)
+    if culprits:
+        found.way, found.culprits = "refused", culprits
+    return found
+
+
+def explain_load_failure(packer: Packer, options: Options, error: Exception) -> Report:
+    """Return the report for a launch in which a rank failed to load."""
+    if packer.destination is Destination.FORKED_CHILD:  # the dry run's process is a spawned one
+        packer = Packer(packer.root, Destination.CHILD, ReceiverImports(reimportable()))
+    found = report(packer, 1, options, load=True)
+    if found.ok or found.culprits[0].kind != "load-failed":  # the failure did not come again
+        detail = errors.detail(error.__cause__ or error)
+        found.way, found.culprits = "refused", [findings.finding_without_path("load-failed", "fn or args", detail)]
+    return found
+
+
+def _load(payload: Payload, packer: Packer, options: Options) -> list[Finding] | None:
+    """Return the culprits, or None if importing the script turns out to reach a launch."""
+    source = workers.child_config(PayloadFile(payload, 1, "spawn", is_copied=lambda storage: True), packer)
+    supervisor = TorchSupervisor(dataclasses.replace(options, log_dir=None), "spawn")
+    try:
+        with supervisor.abort_on_error():
+            supervisor.start(source, 1, dry_run=True)
+            failures = supervisor.wait_until_loaded()
+            supervisor.finish()
+    except Exception as error:
+        if supervisor.cause is None:
+            raise
+        if supervisor.cause.stage is Stage.LAUNCH_ON_IMPORT:
+            return None
+        ended = f": it {diagnosis.ending(supervisor.monitor.exit_code(supervisor.cause))}"
+        detail = errors.detail(error.__cause__) if error.__cause__ else ended
+        return [findings.finding_without_path("start-failed", "the trial process", detail)]
+    return findings.load_culprits(payload, failures)

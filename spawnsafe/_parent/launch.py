@@ -1,0 +1,168 @@
+"""The steps of a launch.
+
+(fn, args) -> preflight -> write the payload -> start -> every rank loads -> go -> supervise -> results
+                  |                                             |
+                  +------------------ culprits <----------------+ -> fork gate -> fork, or PreflightError
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from spawnsafe._ipc import check_file, shared_memory
+from spawnsafe._ipc.payload_file import PayloadFile
+from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, Job, Stage
+from spawnsafe._options import Options
+from spawnsafe._parent import dry_run, errors, preflight, unjoined, workers
+from spawnsafe._parent.supervisor import Supervisor
+from spawnsafe._pickling.main_script import Script, reimportable
+from spawnsafe._pickling.pack import Packer
+from spawnsafe._platform import system
+from spawnsafe._report import findings
+from spawnsafe._report.report import Report, warn
+from spawnsafe._upstream import mp_internals
+
+if TYPE_CHECKING:
+    from spawnsafe._fork.fallback import ToShare
+    from spawnsafe._warm.client import WarmServer
+
+# An integration sets this while a framework spawns where it would have forked. Such a launch has `inherit`, and its
+# ranks get their own copy of each tensor that is not shared already.
+in_place_of_fork: ContextVar[bool] = ContextVar("in_place_of_fork", default=False)
+
+
+@dataclass
+class Launch:
+    job: Job
+    options: Options
+    supervisor: Callable[..., Supervisor]  # the class for torch's launcher or for torch_xla's
+    nprocs: int
+    start_method: str = "spawn"
+    join: bool = True
+    keep_results: bool = False
+    group: GroupConfig | None = None
+    pickles_under_fork: bool = False  # as `xmp.spawn` does
+    _step_began: float = field(default_factory=time.perf_counter)
+
+    def run(self) -> Any:
+        """Return the results by rank or, without `join`, the supervisor of the running ranks."""
+        if self.options.check_into:
+            check_file.write_report_and_exit(self.check(), self.options.check_into)
+        if self._is_plain_fork:
+            return self._fork(self._fork_hazards(self.job))
+        if self.start_method != "fork":
+            mp_internals.refuse_start_during_import()
+        return self._send(reimportable())
+
+    def check(self, load: bool = True) -> Report:
+        """Take the same steps without sharing anything or running `fn`, and say how they would end."""
+        if self._is_plain_fork:
+            return self._fork_hazards(self.job)
+        packer = preflight.job_packer(self.job, reimportable(), self.start_method, self.options)
+        report = dry_run.report(packer, self.nprocs, self.options, load and self.start_method != "fork")
+        if not report.ok:
+            self._ask_fork_gate(report)
+        return dataclasses.replace(report)  # the copy holds no exceptions, and so none of the arguments
+
+    def _send(self, script: Script | None) -> Any:
+        """Start ranks that load the job from a payload. They import `script`, or else get its code by value."""
+        packer = preflight.job_packer(self.job, script, self.start_method, self.options)
+        payload, report = preflight.run(packer, self.nprocs, self.options.verbose)
+        if not report.ok:
+            return self._fall_back(report)
+        self._log_step("packed", report)
+        if self.start_method == "fork":
+            report.warnings += self._fork_hazards(None).warnings
+
+        with self._warm_server(packer, report) as warm:
+            is_copied = functools.partial(_is_copied, in_place_of_fork.get())
+            file = PayloadFile(payload, self.nprocs, self.start_method, is_copied)
+            supervisor = self._start(workers.child_config(file, packer), self.start_method, warm)
+        del payload, file
+        self._log_step("shipped and started")
+
+        try:
+            with supervisor.abort_on_error():
+                left_out = supervisor.wait_until_loaded() if self.join else []
+        except Exception as error:
+            stage = supervisor.cause.stage if supervisor.cause else None
+            if stage is Stage.LAUNCH_ON_IMPORT:
+                return self._send(None)
+            if stage is not Stage.LOAD:
+                raise
+            load_error = error
+        else:
+            self._log_step("loaded")
+            report.warnings += findings.left_out(left_out)
+            return self._go(supervisor, report)
+        return self._fall_back(dry_run.explain_load_failure(packer, self.options, load_error), load_error)
+
+    def _fall_back(self, report: Report, load_error: Exception | None = None) -> Any:
+        """Fork, if the gate finds that safe, and otherwise raise the report."""
+        to_share = self._ask_fork_gate(report)
+        if to_share is None:
+            raise findings.refusal(report, load_error, errors.stock_load_error(load_error))
+        shared_memory.share(to_share.payload.attachments, self.nprocs, "fork")
+        return self._fork(dataclasses.replace(report), to_share.tensors)
+
+    def _fork(self, report: Report, shared_tensors: list[Any] | None = None) -> Any:
+        self._log_step("forking", report)
+        warn(report)  # before the fork, because forked ranks enter `fn` at once
+        config = ForkConfig(self.job, workers.child_setup(), shared_tensors)
+        return self._go(self._start(config, "fork"), Report())
+
+    def _start(self, source: ChildConfig | ForkConfig, start_method: str, warm: WarmServer | None = None) -> Supervisor:
+        unjoined.release_finished()
+        supervisor = self.supervisor(self.options, start_method, warm)
+        with supervisor.abort_on_error():
+            supervisor.start(source, self.nprocs, join=self.join, keep_results=self.keep_results, group=self.group)
+        return supervisor
+
+    def _go(self, supervisor: Supervisor, report: Report) -> Any:
+        with supervisor.abort_on_error():
+            warn(report)
+            return supervisor.finish() if self.join else supervisor
+
+    @property
+    def _is_plain_fork(self) -> bool:
+        """True if the user has asked for a fork, in which nothing is sent."""
+        return self.start_method == "fork" and not self.pickles_under_fork
+
+    def _ask_fork_gate(self, report: Report) -> ToShare | None:
+        if not system.HAS_FORK:
+            return None
+        from spawnsafe._fork import fallback
+
+        return fallback.decide(report, self.job, self.nprocs, self.options.may_fork)
+
+    def _fork_hazards(self, inherited: Job | None) -> Report:
+        from spawnsafe._fork import fallback
+
+        return Report("fork", warnings=fallback.hazards(inherited, self.nprocs))
+
+    def _warm_server(self, packer: Packer, report: Report) -> AbstractContextManager[WarmServer | None]:
+        if not (self.options.warm and self.start_method == "spawn" and system.HAS_FORK):
+            return contextlib.nullcontext()
+        from spawnsafe._warm import client
+
+        return client.reserve(packer.receiver, report)
+
+    def _log_step(self, done: str, report: Report | None = None) -> None:
+        """Print what SPAWNSAFE_LOG=info shows."""
+        if self.options.verbose:
+            seconds, details = time.perf_counter() - self._step_began, "" if report is None else f"\n{report}"
+            print(f"spawnsafe: {done} ({seconds:.3f} s){details}", file=sys.stderr)
+            self._step_began = time.perf_counter()
+
+
+def _is_copied(as_under_fork: bool, storage: Any) -> bool:
+    return as_under_fork and storage.device.type == "cpu" and not storage.is_shared()

@@ -1,0 +1,65 @@
+"""Patches plain process starts, queues, pipes and pools. Every rank does this, and so does the opt-in.
+
+Few processes use the patches, so what they call is imported on first use.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from multiprocessing import reduction
+from typing import TYPE_CHECKING, Any
+
+from spawnsafe._upstream import mp_internals
+
+if TYPE_CHECKING:
+    from spawnsafe._pickling.receiver_imports import ReceiverImports
+
+_originals: dict[tuple[type, str], Any] = {}
+# What this process's spawned children can find by name, once it has any.
+children: ReceiverImports | None = None
+# What a child runs in place of `install`, to be set up as this process is. The opt-in puts its own `install` here.
+inherited_setup: Callable[[], None] | None = None
+
+
+def is_installed() -> bool:
+    return bool(_originals)
+
+
+def install() -> None:
+    if is_installed():
+        return
+    for method, cls in mp_internals.pickling_process_types().items():
+        _replace(
+            cls,
+            mp_internals.POPEN_HOOK,
+            staticmethod(functools.partial(_start, mp_internals.stock_popen(method), method)),
+        )
+    _replace(reduction.ForkingPickler, "dumps", classmethod(_dumps))
+
+
+def uninstall() -> None:
+    while _originals:
+        (owner, name), original = _originals.popitem()
+        setattr(owner, name, original)
+
+
+def _replace(owner: type, name: str, value: Any) -> None:
+    _originals[owner, name] = vars(owner)[name]
+    setattr(owner, name, value)
+
+
+def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
+    if isinstance(process, mp_internals.ProcessStub):  # we have packed this one already
+        return popen(process)
+    from spawnsafe._parent import workers
+
+    return workers.start_worker(process, popen, method)
+
+
+def _dumps(cls: type, obj: Any, protocol: int | None = None) -> memoryview:
+    from spawnsafe._pickling import messages
+
+    if cls is not reduction.ForkingPickler:  # a subclass has its own reducers
+        return _originals[reduction.ForkingPickler, "dumps"].__func__(cls, obj, protocol)
+    return messages.dumps(obj, protocol, children)

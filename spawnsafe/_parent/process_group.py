@@ -1,0 +1,66 @@
+"""The parent's part of `backend=`: choosing the backend without starting a device, and reserving a port."""
+
+from __future__ import annotations
+
+import socket
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from spawnsafe._child.process_group import ADDRESS
+from spawnsafe._ipc.protocol import GroupConfig
+from spawnsafe._upstream import device_internals
+
+
+def plan(backend: object, nprocs: int) -> GroupConfig | None:
+    """Check the option, and return what the ranks need in order to form their group."""
+    if backend is None:
+        return None
+    if not isinstance(backend, str):
+        raise TypeError(f'backend must be a name such as "auto" or "gloo", not {type(backend).__name__}')
+    if not dist.is_available():
+        raise ValueError("backend= needs torch.distributed, which this build of torch lacks")
+    name = "".join(backend.lower().split())
+    if name == "auto":
+        name, device_type = _default_backend()
+    else:
+        device_type = _device_type(name, backend)
+    if device_type is not None and nprocs > (count := _device_count(device_type)):
+        raise ValueError(
+            f"backend={backend!r} needs a {device_type} device for each rank, but nprocs is {nprocs} and {count} "
+            f'{"is" if count == 1 else "are"} visible. Start fewer ranks, or run on the CPU with backend="gloo".'
+        )
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    return GroupConfig(name, device_type, threads=max(1, min(cores, torch.get_num_threads()) // nprocs))
+
+
+def listen() -> socket.socket:
+    """Open the store's socket. It is never closed before rank 0 has it, so no other launch can take its port."""
+    return socket.create_server((ADDRESS, 0), backlog=socket.SOMAXCONN)
+
+
+def _default_backend() -> tuple[str, str | None]:
+    accelerator = device_internals.accelerator_type()
+    if accelerator is None or not hasattr(getattr(torch, accelerator), "set_device") or not _device_count(accelerator):
+        return "gloo", None
+    name = dist.Backend.default_device_backend_map.get(accelerator, "gloo")
+    return name if dist.is_backend_available(name) else "gloo", accelerator
+
+
+def _device_type(name: str, as_given: str) -> str | None:
+    """Return the kind of device that a backend needs, if any. The name may be a list, like "cpu:gloo,cuda:nccl"."""
+    needed = []
+    for device, _, backend in (part.rpartition(":") for part in name.split(",")):
+        if backend not in dist.Backend.backend_capability or not dist.is_backend_available(backend):
+            usable = ", ".join(map(repr, ["auto", *filter(dist.is_backend_available, dist.Backend.backend_capability)]))
+            problem = "is not in this build of torch" if backend in dist.Backend.backend_capability else "is unknown"
+            raise ValueError(f"backend={as_given!r} {problem}; use one of {usable}")
+        devices = [device] if device else dist.Backend.backend_capability[backend]
+        needed += [] if "cpu" in devices else devices
+    return next((device for device in needed if hasattr(getattr(torch, device, None), "set_device")), None)
+
+
+def _device_count(device_type: str) -> int:
+    return getattr(torch, device_type).device_count()

@@ -1,1 +1,0 @@
-"""Processes: how a payload reaches them, what they run, and how they are watched and stopped."""

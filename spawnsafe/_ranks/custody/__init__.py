@@ -1,1 +1,0 @@
-"""Finding, stopping and removing all that a launch has started or created."""

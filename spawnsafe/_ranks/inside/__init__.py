@@ -1,1 +1,0 @@
-"""What runs inside a rank, and inside the processes that it starts."""

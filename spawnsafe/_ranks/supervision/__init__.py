@@ -1,1 +1,0 @@
-"""The parent's side of running ranks: starting them, watching them, and finding why they failed."""

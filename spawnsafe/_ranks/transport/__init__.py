@@ -1,1 +1,0 @@
-"""What passes between the parent and the ranks: the payload, results, failures and output."""
