@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
@@ -11,6 +13,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "programs" in item.fixturenames and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("linux") and sys.platform != "linux":
+            item.add_marker(pytest.mark.skip("needs Linux, fork or gloo"))
 
 
 @pytest.fixture
