@@ -29,9 +29,11 @@ def short_traceback(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        __tracebackhide__ = True  # for IPython and pytest
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            raise drop_own_frames(error)  # noqa: B904
+            drop_own_frames(error)
+            raise error
 
     return call

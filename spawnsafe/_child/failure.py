@@ -9,6 +9,7 @@ import time
 import traceback
 
 from spawnsafe._ipc.protocol import RankFailure, Stage
+from spawnsafe._platform import system
 from spawnsafe._upstream import mp_internals
 
 # What gloo, NCCL and the store say when a peer has gone.
@@ -24,7 +25,7 @@ _DEVICE_OR_MEMORY = re.compile(r"CUDA|cuDNN|HIP error|XPU|out of memory|can't al
 def describe(error: BaseException, process: int, rank: int, stage: Stage) -> RankFailure:
     when = time.monotonic()
     if isinstance(error, SystemExit):
-        code = error.code % 256 if isinstance(error.code, int) else 1
+        code = system.exit_code_for(error.code) if isinstance(error.code, int) else 1
         return RankFailure(process, rank, when, stage, chosen_code=code)
     if stage is Stage.START and mp_internals.is_start_during_import(error):
         stage = Stage.LAUNCH_ON_IMPORT

@@ -95,7 +95,7 @@ def _limits() -> Iterator[Line]:
         yield Line(system.SHARED_MEMORY_FOLDER, f"{text.size(usage.free)} free of {text.size(usage.total)}", fix)
     limit = system.descriptor_limit()
     fix = "Each shared tensor holds one: ulimit -n 65536" if limit < _ENOUGH_DESCRIPTORS else ""
-    yield Line("open files", f"up to {limit:,}", fix)
+    yield Line("open files", "no limit" if limit == sys.maxsize else f"up to {limit:,}", fix)
 
 
 def _accelerators() -> Iterator[Line]:

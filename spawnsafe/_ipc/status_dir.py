@@ -11,6 +11,7 @@ import os
 import pickle
 import shutil
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class StatusDir:
         for index in sorted(self.ranks_with(status).difference(skip)):
             with contextlib.suppress(FileNotFoundError):
                 if self._is_ours():
-                    data = Path(self.path(status, index)).read_bytes()
+                    data = _read(Path(self.path(status, index)))
                     messages[index] = pickle.loads(data) if data else None
         return messages
 
@@ -106,6 +107,14 @@ def multiprocessing_settings(folder: str) -> dict[str, str]:
     """Return the settings that make a rank and its descendants put their files where the launch can remove them."""
     # macOS allows a semaphore's name 31 characters, of which multiprocessing takes 9.
     return {"tempdir": folder, "semprefix": f"/mp-{os.path.basename(folder)[-8:]}"}
+
+
+def _read(path: Path) -> bytes:
+    for _ in range(100):
+        with contextlib.suppress(PermissionError):  # Windows lists a file a moment before its renaming is over
+            return path.read_bytes()
+        time.sleep(0.01)
+    return path.read_bytes()
 
 
 def _has_room(folder: str) -> bool:

@@ -127,7 +127,9 @@ def _thread_stacks(status: StatusDir, index: int) -> list[str]:
 def _format_threads(threads: list[str], first: Callable[[str], object]) -> str:
     lines = []
     for thread in sorted(threads, key=lambda thread: not first(thread))[:_THREADS_SHOWN]:
-        lines += [line for line in thread.splitlines() if not _OUR_FRAME.search(line)][:_FRAMES_SHOWN]
+        heading, *frames = thread.splitlines()
+        shown = [frame for frame in frames if not _OUR_FRAME.search(frame)][:_FRAMES_SHOWN]
+        lines += [heading, *shown] if shown else []
     return "\n".join(lines)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -75,14 +74,14 @@ class ProcessTree:
             _send(system.terminate, self._interrupt(grace_period) if interrupted else ranks)
             _wait(ranks, grace_period)
             descendants |= self._descendants()
-            _send(psutil.Process.kill, ranks)
+            _send(system.kill, ranks)
             _send(system.terminate, descendants)
             _wait(descendants, min(grace_period, _DESCENDANTS_GRACE))
         finally:  # a second Ctrl-C skips the waiting, not the killing
             left = {*ranks, *descendants}
             self._stopped_pids = {*(self._stopped_pids or ()), *(process.pid for process in left)}
             for _ in range(5):  # again, for whatever was forked meanwhile
-                _send(psutil.Process.kill, left)
+                _send(system.kill, left)
                 _wait(left, _DESCENDANTS_GRACE)
                 if not (left := self._descendants()):
                     break
@@ -93,7 +92,7 @@ class ProcessTree:
             prefix = multiprocessing_settings(self._folder)["semprefix"]
             system.remove_shared_files(prefix, self._stopped_pids, parent_is_alive)
         self.tag.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        system.remove_folder(self._folder)
         if self._watchdog is not None:
             with contextlib.suppress(OSError), self._watchdog:
                 self._watchdog.kill()
@@ -138,7 +137,7 @@ def clean_up_after_parent(folder: str, started: float, grace_period: float, rank
 def _is_cleaner(process: psutil.Process) -> bool:
     try:
         return any(name in word for word in process.cmdline()[:8] for name in _CLEANERS)
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return False
 
 

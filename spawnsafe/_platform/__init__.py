@@ -1,7 +1,7 @@
 """Everything that depends on the operating system: signals, /proc, resource limits and descriptors.
 
 `system` is posix.py or windows.py, which define the same names. To support another system, write a third such
-file. linux.py has what only the fork gate and warm starts need.
+file. kernel32.py serves windows.py, and linux.py has what only the fork gate and warm starts need.
 """
 
 import sys

@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,6 +43,11 @@ _LONGEST_TEMP_FOLDER = 60
 # --- Exit codes ---
 
 TERMINATED, KILLED = -signal.SIGTERM, -signal.SIGKILL
+
+
+def exit_code_for(number: int) -> int:
+    """Return the exit code that a parent sees after `sys.exit(number)`."""
+    return number % 256
 
 
 def signal_name(exit_code: int) -> str | None:
@@ -90,6 +96,10 @@ def interrupt(process: psutil.Process) -> None:
 def terminate(process: psutil.Process) -> None:
     process.terminate()
     process.resume()  # a suspended process does not act on SIGTERM
+
+
+def kill(process: psutil.Process) -> None:
+    process.kill()
 
 
 def wait_for_any(objects: list[Any], seconds: float) -> list[Any]:
@@ -301,6 +311,10 @@ def temp_folders() -> list[str]:
     """List the places for a launch's status folder, best first."""
     folders = [tempfile.gettempdir(), "/tmp", SHARED_MEMORY_FOLDER or "/var/tmp"]
     return sorted(folders, key=lambda folder: len(os.fsencode(folder)) > _LONGEST_TEMP_FOLDER)
+
+
+def remove_folder(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def descriptor_limit() -> int:
