@@ -80,7 +80,7 @@ _latest_received: collections.OrderedDict[bytes, _Source] = collections.OrderedD
 _KEPT = 64
 
 
-class PerProcess(ObjectProxy):  # type: ignore[type-arg]
+class PerProcess(ObjectProxy):  # type: ignore[misc]
     """Behaves as this process's own result of the factory."""
 
     def __init__(self, source: _Source) -> None:

@@ -26,6 +26,11 @@ def programs(tmp_path):
 
 
 @pytest.fixture(autouse=True)
+def no_reducers_of_earlier_tests(monkeypatch):
+    monkeypatch.setattr("spawnsafe._pickling.registry._user_reducers", {})
+
+
+@pytest.fixture(autouse=True)
 def no_leaked_ranks():
     yield
     fail_on_leaks(own_ranks)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe import _plugins
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction
+from spawnsafe._pickling.inspection import namespace_of
 
 # The kinds of note that mean "only an integration made this object sendable".
 INTEGRATION_NOTES = ("reopened", "rebuilt")
@@ -26,10 +28,10 @@ class _Entry(NamedTuple):
     subclasses: bool
 
 
-_user_reducers: dict[type, _Entry] = {}
-_plugin_reducers: dict[type, _Entry] = {}
-_conversions: dict[type, _Entry] = {}
-_fork_rules: dict[type, _Entry] = {}
+_user_reducers: dict[type | str, _Entry] = {}
+_plugin_reducers: dict[type | str, _Entry] = {}
+_conversions: dict[type | str, _Entry] = {}
+_fork_rules: dict[type | str, _Entry] = {}
 
 
 def register(cls: type, reducer: Callable[[Any], Reduction], subclasses: bool = False) -> None:
@@ -39,8 +41,11 @@ def register(cls: type, reducer: Callable[[Any], Reduction], subclasses: bool = 
     (_user_reducers if is_users else _plugin_reducers)[cls] = _Entry(reducer, subclasses)
 
 
-def register_conversion(cls: type, conversion: Conversion, subclasses: bool = False) -> None:
-    """Add an integration's reducer. It sees the destination, and NotImplemented leaves the object to the next one."""
+def register_conversion(cls: type | str, conversion: Conversion, subclasses: bool = False) -> None:
+    """Add an integration's reducer. It sees the destination, and NotImplemented leaves the object to the next one.
+
+    A class in a module that may not have been imported is given by its full name.
+    """
     _conversions[cls] = _Entry(conversion, subclasses)
 
 
@@ -55,7 +60,8 @@ def find(cls: type, converter: Converter, built_in: Conversion | None = None) ->
         _send_user_reducers(converter)
     _activate(cls)
     reducers = (*_matching(cls, _user_reducers), *_matching(cls, _plugin_reducers))
-    chain = [*(functools.partial(_use_reducer, reducer) for reducer in reducers), *_matching(cls, _conversions)]
+    chain: list[Conversion] = [functools.partial(_use_reducer, reducer) for reducer in reducers]
+    chain += _matching(cls, _conversions)
     if not chain:
         return built_in
     return functools.partial(_first_to_accept, [*chain, built_in] if built_in else chain)
@@ -67,25 +73,38 @@ def fork_rule(cls: type) -> Callable[[Any], AcrossFork | None] | None:
     return next(_matching(cls, _fork_rules), None)
 
 
+def full_name(cls: Any) -> str:
+    return f"{getattr(cls, '__module__', '')}.{cls.__qualname__}"
+
+
 def _activate(cls: type) -> None:
     for base in cls.__mro__:
         _plugins.activate(_package(base))
+    # A native class often names a private module or none at all: lmdb's Environment says "builtins".
+    for package in _plugins.supported_packages():
+        exported = namespace_of(sys.modules.get(package))
+        if any(exported.get(base.__name__) is base for base in cls.__mro__):
+            _plugins.activate(package)
 
 
 def _package(cls: type) -> str:
-    return str(getattr(cls, "__module__", "")).partition(".")[0]
+    return full_name(cls).partition(".")[0]
 
 
-def _matching(cls: type, table: dict[type, _Entry]) -> Iterator[Callable[..., Any]]:
+def _matching(cls: type, table: dict[type | str, _Entry]) -> Iterator[Callable[..., Any]]:
     for base in cls.__mro__:
-        if (entry := table.get(base)) and (base is cls or entry.subclasses):
+        if (entry := table.get(base) or table.get(full_name(base))) and (base is cls or entry.subclasses):
             yield entry.function
 
 
 def _send_user_reducers(converter: Converter) -> None:
     """A child needs them for its results and its own children. It loads plug-ins by itself."""
-    entries = list(_user_reducers.items())
-    converter.best_effort([Call(register, cls, *entry, label=f"<reducer of {cls.__name__}>") for cls, entry in entries])
+    for cls, entry in list(_user_reducers.items()):
+        converter.best_effort([Call(_register_again, (cls, *entry), label=f"<reducer of {full_name(cls)}>")])
+
+
+def _register_again(arguments: tuple[Any, ...]) -> None:
+    register(*arguments)
 
 
 def _use_reducer(reducer: Callable[[Any], Reduction], obj: Any, converter: Converter) -> Reduction:

@@ -41,8 +41,10 @@ _BY_SHAPE = [classes, modules, tensors, torch_programs, weak, threads, processes
 
 def find_conversion(cls: type, converter: Converter) -> Conversion | None:
     """Called once for each type in a pass. None leaves the type to pickle."""
-    if (registered := registry.find(cls, converter)) is not None:
-        return registered
+    return registry.find(cls, converter, _built_in(cls, converter))
+
+
+def _built_in(cls: type, converter: Converter) -> Conversion | None:
     if cls in copyreg.dispatch_table and cls not in CODE_CONVERSIONS:
         return None
     if cls in _BY_TYPE:

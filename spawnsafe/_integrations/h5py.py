@@ -1,0 +1,70 @@
+"""h5py: a read-only file is opened again, once for all its groups and datasets."""
+
+from __future__ import annotations
+
+import operator
+import os
+from typing import Any
+
+import h5py
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling import reopening
+from spawnsafe._pickling.converter import Call, Converter, Unsendable
+
+
+@reopening.reopens(h5py.File, subclasses=True)
+def _file(file: Any, converter: Converter) -> Call | None:
+    if not file:
+        return Call(_closed, h5py.File)
+    opened = _opened(file, converter)
+    return opened and (
+        Call(_rebuild.last, opened) if type(file) is h5py.File else Call(_as_subclass, type(file), opened)
+    )
+
+
+@reopening.reopens(h5py.Group, h5py.Dataset, h5py.Datatype)
+def _member(member: Any, converter: Converter) -> Call | None:
+    if not member:
+        return Call(_closed, type(member))
+    opened = _opened(member.file, converter)
+    return Call(operator.getitem, opened, member.name) if opened and member.name else None
+
+
+@reopening.reopens(h5py.AttributeManager)
+def _attributes(attributes: Any, converter: Converter) -> Call:
+    owner = h5py.File(h5py.h5i.get_file_id(attributes._id))[h5py.h5i.get_name(attributes._id)]
+    return Call(getattr, owner, "attrs")
+
+
+def _opened(file: Any, converter: Converter) -> Call | None:
+    if file.mode != "r":
+        raise Unsendable("written-handle")
+    return converter.once((h5py.File, file.id.id), lambda: _open_call(file, converter))
+
+
+def _open_call(file: Any, converter: Converter) -> Call | None:
+    access = file.id.get_access_plist()
+    _, slots, size, preemption = access.get_cache()
+    options = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": preemption, "swmr": file.swmr_mode}
+    if hasattr(access, "get_file_locking") and not access.get_file_locking()[0]:
+        options["locking"] = False
+    if file.driver == "sec2" and os.name == "posix":
+        path = reopening.path_of_descriptor(file.id.get_vfd_handle(), file.filename)
+    elif file.driver in ("sec2", "windows", "stdio", "core"):
+        path = reopening.path_of_name(file.filename, converter, kept_open=file.driver != "core")
+        options["driver"] = None if file.driver == "windows" else file.driver
+    else:
+        return None
+    return Call(reopening.construct, h5py.File, h5py.File, (reopening.same_file(path), "r"), options)
+
+
+def _as_subclass(cls: type, file: Any) -> Any:
+    return reopening.construct(cls, h5py.File, (file.id,), {})
+
+
+def _closed(cls: type) -> Any:
+    with h5py.File(os.urandom(8).hex(), "w", driver="core", backing_store=False) as file:
+        if cls is h5py.Dataset:
+            return file.create_dataset("closed", data=0)
+        return file if cls is h5py.File else file["/"]

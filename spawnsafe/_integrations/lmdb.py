@@ -1,0 +1,144 @@
+"""LMDB: a read-only environment is opened again, with its named databases and read transactions.
+
+Transactions and databases don't tell what they belong to, so that is read from their C structures. Each
+pointer is checked before it is used: a release with another layout gives an ordinary finding.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import lmdb
+
+from spawnsafe._pickling import registry, reopening
+from spawnsafe._pickling.converter import Call, Converter, Destination, Unsendable
+from spawnsafe._pickling.inspection import namespace_of
+from spawnsafe._platform.open_files import read_memory
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+# Every structure begins with Python's header, two linked lists, and a flag that is 0 once the object is closed.
+_IS_VALID = object.__basicsize__ + 4 * _WORD
+_DATABASE_ENVIRONMENT, _DATABASE_NUMBER = _IS_VALID + _WORD, _IS_VALID + 2 * _WORD
+_TRANSACTION_ENVIRONMENT = _IS_VALID + 2 * _WORD
+_TRANSACTION_FLAGS, _TRANSACTION_DATABASE = (lmdb.Transaction.__basicsize__ - words * _WORD for words in (3, 2))
+_RETURNS_BUFFERS = 1
+_MAIN_DATABASE = 1
+# An environment does not tell its `max_dbs`. The main database has a key for each named one, and maybe data too.
+_MOST_DATABASES, _USUAL_DATABASES = 4096, 128
+
+
+@reopening.reopens(lmdb.Environment)
+def _environment(environment: Any, converter: Converter) -> Call:
+    flags = environment.flags()
+    if not flags["readonly"]:
+        raise Unsendable("written-handle")
+    if converter.destination is Destination.FORKED_CHILD:
+        raise Unsendable("inherited-handle")
+    data = reopening.path_of_name(_data_file(environment), converter)
+    keys = environment.stat()["entries"]
+    options = {name: flags[name] for name in ("subdir", "readonly", "readahead", "meminit", "lock")}
+    options.update(max_dbs=max(keys, _USUAL_DATABASES) if keys <= _MOST_DATABASES else _USUAL_DATABASES)
+    options.update(map_size=environment.info()["map_size"], max_readers=environment.max_readers())
+    return Call(_open, reopening.same_file(data), options)
+
+
+@reopening.reopens(lmdb._Database)
+def _database(database: Any, converter: Converter) -> Call:
+    environment = _field(database, _DATABASE_ENVIRONMENT, lmdb.Environment)
+    if not environment.flags()["readonly"]:
+        raise Unsendable("written-handle")
+    return Call(_open_database, environment, _name(database, environment))
+
+
+@reopening.reopens(lmdb.Transaction)
+def _transaction(transaction: Any, converter: Converter) -> Call:
+    environment = _field(transaction, _TRANSACTION_ENVIRONMENT, lmdb.Environment)
+    if not environment.flags()["readonly"]:
+        raise Unsendable("written-handle")
+    if transaction.id() != environment.info()["last_txnid"]:  # a new one would see what has been written since
+        raise Unsendable("hidden-state")
+    database = _field(transaction, _TRANSACTION_DATABASE, lmdb._Database)
+    return Call(_begin, environment, database, bool(_integer(transaction, _TRANSACTION_FLAGS) & _RETURNS_BUFFERS))
+
+
+def _data_file(environment: Any) -> str:
+    return os.path.join(environment.path(), "data.mdb") if environment.flags()["subdir"] else environment.path()
+
+
+def _integer(obj: Any, offset: int) -> int:
+    return int.from_bytes(read_memory(id(obj) + offset, 4), sys.byteorder)
+
+
+def _pointer(address: int) -> int:
+    return int.from_bytes(read_memory(address, _WORD), sys.byteorder)
+
+
+def _field(obj: Any, offset: int, cls: type) -> Any:
+    address = _pointer(id(obj) + offset)
+    if _integer(obj, _IS_VALID) != 1 or _pointer(address + object.__basicsize__ - _WORD) != id(cls):
+        raise ValueError("the object is closed, or has another layout")
+    return ctypes.cast(address, ctypes.py_object).value
+
+
+def _name(database: Any, environment: Any) -> bytes | None:
+    """Find the name that opens as the same number. Aborting the transaction closes the others again."""
+    number = _integer(database, _DATABASE_NUMBER)
+    if number == _MAIN_DATABASE:
+        return None
+    transaction = environment.begin()
+    try:
+        for key in transaction.cursor().iternext(values=False):
+            with contextlib.suppress(lmdb.Error):
+                name = key.removesuffix(b"\0")
+                if _integer(environment.open_db(name, txn=transaction, create=False), _DATABASE_NUMBER) == number:
+                    return name
+    finally:
+        transaction.abort()
+    raise LookupError("the database has been dropped")
+
+
+def _open(data: str, options: dict[str, Any]) -> Any:
+    try:
+        return lmdb.open(os.path.dirname(data) if options["subdir"] else data, **options)
+    except lmdb.Error:
+        # From release 2.0 a process can't open a file twice, and importing the script may have opened this one.
+        for environment in _open_environments():
+            with contextlib.suppress(lmdb.Error, OSError):
+                if os.path.samefile(_data_file(environment), data):
+                    return environment
+        raise
+
+
+def _open_environments() -> Iterator[Any]:
+    """The collector does not track lmdb's objects, or containers that hold nothing else, so look inside its own."""
+    found = gc.get_referents(*gc.get_objects(), *map(namespace_of, list(sys.modules.values())))
+    while found := [obj for obj in found if not gc.is_tracked(obj)]:
+        for obj in found:
+            if type(obj) is lmdb.Environment:
+                yield obj
+            elif type(obj) is lmdb.Transaction:
+                with contextlib.suppress(ValueError, OSError):
+                    yield _field(obj, _TRANSACTION_ENVIRONMENT, lmdb.Environment)
+        found = gc.get_referents(*(obj for obj in found if type(obj) in (dict, tuple)))
+
+
+def _open_database(environment: Any, name: bytes | None) -> Any:
+    return environment.open_db(name, create=False)
+
+
+def _begin(environment: Any, database: Any, buffers: bool) -> Any:
+    return environment.begin(db=database, buffers=buffers)
+
+
+def _across_fork(obj: Any) -> registry.AcrossFork:
+    return registry.AcrossFork(safe=not _integer(obj, _IS_VALID))
+
+
+for _class in (lmdb.Environment, lmdb.Transaction, lmdb.Cursor):
+    registry.register_fork_rule(_class, _across_fork)

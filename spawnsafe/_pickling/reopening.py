@@ -1,0 +1,192 @@
+"""What integrations are written with: registering a handle's conversion, and finding its file again."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import os
+import re
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling import registry
+from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, then
+from spawnsafe._pickling.inspection import instance_dict
+from spawnsafe._platform import open_files
+from spawnsafe._platform.open_files import OpenFile, OpenFiles
+
+# Returns the call that makes the object again, or None to leave the object to pickle.
+Recipe = TypeVar("Recipe", bound=Callable[[Any, Converter], Call | None])
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+
+
+class FileGone(Unsendable):
+    """Raised in the sender for a handle whose file can no longer be reached by its path."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__("file-gone")
+        self.detail = path
+
+
+class FileChangedError(OSError):
+    """Raised in the receiver for a file that is not the sender's any more. A report may quote its message."""
+
+    is_quotable = True
+
+
+def reopens(*classes: type | str, subclasses: bool = False) -> Callable[[Recipe], Recipe]:
+    """Register a recipe that opens a handle's file again in another running process."""
+    return functools.partial(_register, "reopened", classes, subclasses)
+
+
+def rebuilds(*classes: type | str, subclasses: bool = False) -> Callable[[Recipe], Recipe]:
+    """Register a recipe that makes a native object again from what can be read of it."""
+    return functools.partial(_register, "rebuilt", classes, subclasses)
+
+
+def _register(note: str, classes: tuple[type | str, ...], subclasses: bool, recipe: Recipe) -> Recipe:
+    for cls in classes:
+        registry.register_conversion(cls, functools.partial(_convert, note, cls, recipe), subclasses)
+    return recipe
+
+
+def _convert(
+    note: str, key: type | str, recipe: Callable[..., Call | None], obj: Any, converter: Converter
+) -> Reduction:
+    base = next(cls for cls in type(obj).__mro__ if key in (cls, registry.full_name(cls)))
+    # A file must not depend on a path, or name a function that is not part of the saved format.
+    if converter.destination.outlives_process or user_pickles(type(obj), base, converter):
+        return NotImplemented
+    try:
+        call = recipe(obj, converter)
+    except Unsendable:
+        raise
+    except Exception:  # a release that we don't understand, for which pickle's own error makes the finding
+        return NotImplemented
+    if call is None:
+        return NotImplemented
+    converter.note(note, obj)
+    own = attributes_set_by(base)
+    # Some classes, such as netCDF4's, have a `__dict__` that is no dictionary of attributes.
+    attributes = instance_dict(obj) if type(obj).__dictoffset__ else {}
+    added = {name: value for name, value in attributes.items() if name not in own}
+    return then(call.function, call.args, _rebuild.set_fields, added or None)
+
+
+def user_pickles(cls: type, base: type, converter: Converter) -> bool:
+    """Return whether someone other than the library has said how to pickle this class, which then stands."""
+    library = (base.__module__.partition(".")[0], "builtins", "copyreg")
+    modules = (getattr(getattr(cls, hook, None), "__module__", None) or "builtins" for hook in _PICKLE_HOOKS)
+    return cls in converter.dispatch_table or any(module.partition(".")[0] not in library for module in modules)
+
+
+@functools.cache
+def attributes_set_by(base: type) -> set[str]:
+    """Return the attributes that a library's class keeps for itself. Any other was added by the user, and is sent."""
+    names = {"this", "thisown"}  # where SWIG keeps its pointer
+    for member in (member for cls in base.__mro__ for member in vars(cls).values()):
+        for function in (member, getattr(member, "__wrapped__", None), getattr(member, "fget", None)):
+            if isinstance(function, types.FunctionType):
+                names.update(step.argval for step in dis.get_instructions(function) if step.opname == "STORE_ATTR")
+    return names
+
+
+def construct(cls: type, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make an instance with the library's constructor, since a subclass's may take other arguments."""
+    obj = base.__new__(cls)
+    base.__init__(obj, *args, **kwargs)
+    return obj
+
+
+def closed(handle: Any) -> Any:
+    handle.close()
+    return handle
+
+
+def at_position(handle: Any, position: int) -> Any:
+    handle.seek(position)
+    return handle
+
+
+def files_in_use(converter: Converter) -> OpenFiles:
+    return converter.once(OpenFiles, OpenFiles)
+
+
+def same_file(path: str) -> Call:
+    """Return what loads as this path, after checking that the path still leads to the same file."""
+    return Call(_check_file, path, identity(os.stat(path)))
+
+
+def identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def _check_file(path: str, expected: tuple[int, int]) -> str:
+    with contextlib.suppress(FileNotFoundError):
+        if identity(os.stat(path)) == expected:
+            return path
+    raise FileChangedError(f"{path} has been deleted or replaced since it was opened")
+
+
+def path_of_descriptor(descriptor: int, name: Any = None) -> str:
+    """Return an absolute path that leads to a descriptor's file now. `name` is what it was opened as."""
+    candidates = [file.path] if (file := open_files.file_of_descriptor(descriptor)) else []
+    if isinstance(name, str | bytes | os.PathLike):
+        candidates.insert(0, os.path.abspath(os.fsdecode(name)))
+    for path in candidates:
+        if os.path.isfile(path) and not path.startswith(("/dev/fd/", "/proc/")):  # noqa: SIM102
+            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
+                return path
+    if not candidates or os.path.exists(candidates[-1]) != os.path.isfile(candidates[-1]):
+        raise Unsendable("open-file")
+    raise FileGone(candidates[-1])
+
+
+def path_of_name(name: Any, converter: Converter, kept_open: bool = True) -> str:
+    """Return an absolute path for the file that a library opened as `name`, perhaps from another folder.
+
+    `kept_open` says that the library holds the file open, so a file of that name that is not open is another one.
+    """
+    name = os.fsdecode(name)
+    path = os.path.realpath(name)
+    if (kept_open and open_files.IS_COMPLETE) or not os.path.exists(path):
+        in_use = files_in_use(converter).all
+        found = in_use & {OpenFile(path), OpenFile(path, is_deleted=True)}
+        if not found and not os.path.isabs(name):
+            ending = os.path.normpath(os.path.join(os.sep, name))
+            found = {file for file in in_use if file.path.endswith(ending)}
+        if len(found) != 1 or (file := found.pop()).is_deleted:
+            raise FileGone(path)
+        return file.path
+    return path
+
+
+def path_by_content(
+    wanted: Hashable, fingerprint: Callable[[str], Hashable], magic: bytes, converter: Converter
+) -> str:
+    """Return the one open file with this fingerprint, for a handle that does not know its file's name.
+
+    Only files whose first bytes match the pattern `magic` are given to `fingerprint`.
+    """
+
+    def index() -> dict[Hashable, list[str]]:
+        paths: dict[Hashable, list[str]] = {}
+        in_use = files_in_use(converter)
+        for path in (file.path for file in in_use.all if not file.is_deleted and os.path.isfile(file.path)):
+            with contextlib.suppress(Exception):
+                if os.stat(path).st_ino not in in_use.locked_inodes and re.match(magic, _first_bytes(path), re.DOTALL):
+                    paths.setdefault(fingerprint(path), []).append(path)
+        return paths
+
+    matches = converter.once((fingerprint, magic), index).get(wanted, [])
+    if len(matches) != 1:
+        raise Unsendable("unknown-file")
+    return matches[0]
+
+
+def _first_bytes(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(16)

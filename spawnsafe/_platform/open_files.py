@@ -1,0 +1,159 @@
+"""Which files this process has open or mapped, for objects that do not tell where their file is."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import stat
+import sys
+from typing import Any, NamedTuple
+
+_DELETED = " (deleted)"
+# Whether `OpenFiles` sees every descriptor and mapping. Elsewhere, a file that it lacks may be open all the same.
+IS_COMPLETE = sys.platform == "linux" and os.path.exists("/proc/self/maps")
+
+
+class OpenFile(NamedTuple):
+    """`path` is where the file is now or, if it has been deleted or replaced, where it last was."""
+
+    path: str
+    is_deleted: bool = False
+
+
+class MappedByte(NamedTuple):
+    """The place in a file that an address shows."""
+
+    file: OpenFile
+    offset: int
+
+
+class OpenFiles:
+    """A view of this process at one moment. Each part is read when it is first needed."""
+
+    @functools.cached_property
+    def all(self) -> set[OpenFile]:
+        if not IS_COMPLETE:
+            import psutil
+
+            return {OpenFile(os.path.realpath(file.path)) for file in psutil.Process().open_files()}
+        opened = filter(None, map(file_of_descriptor, map(int, os.listdir("/proc/self/fd"))))
+        return {*opened, *(_parse(fields[5]) for _, _, fields in self._mappings)}
+
+    @functools.cached_property
+    def locked_inodes(self) -> set[int]:
+        """The files on which this process holds a POSIX lock. Closing any descriptor of such a file drops the lock."""
+        with contextlib.suppress(OSError):
+            locks = (line.split() for line in _lines("/proc/locks") if "POSIX" in line)
+            return {int(lock[-3].rpartition(":")[2]) for lock in locks if lock[-4] == str(os.getpid())}
+        return set()
+
+    def mapped_at(self, address: int, size: int) -> MappedByte | None:
+        """Return the place in a file where `size` bytes at this address begin, if they are mapped from one."""
+        if sys.platform == "win32":
+            return _mapped_on_windows(address, size)
+        index = bisect.bisect(self._mappings, address, key=lambda mapping: mapping[0]) - 1
+        if index < 0 or address >= self._mappings[index][1]:
+            return None
+        start, _, fields = self._mappings[index]
+        return MappedByte(_parse(fields[5]), int(fields[2], 16) + address - start)
+
+    def is_unwritten(self, address: int, size: int) -> bool:
+        """Return whether a copy-on-write mapping is known to have no page of its own."""
+        return IS_COMPLETE and not any(start < address + size and address < end for start, end in self._written)
+
+    @functools.cached_property
+    def _mappings(self) -> list[tuple[int, int, list[str]]]:
+        lines = (line.split(maxsplit=5) for line in _lines("/proc/self/maps") if " /" in line)
+        return [(*_addresses(fields[0]), fields) for fields in lines]
+
+    @functools.cached_property
+    def _written(self) -> list[tuple[int, int]]:
+        found, span = [], (0, 0)
+        for line in _lines("/proc/self/smaps"):
+            first, second = [*line.split(maxsplit=2), ""][:2]
+            if not first.endswith(":"):
+                span = _addresses(first)
+            elif first in ("Anonymous:", "Swap:") and second != "0":
+                found.append(span)
+        return found
+
+
+def file_of_descriptor(descriptor: int) -> OpenFile | None:
+    """Return the file that a descriptor is open on, where the system tells."""
+    with contextlib.suppress(OSError):
+        if (target := os.readlink(f"/proc/self/fd/{descriptor}")).startswith("/"):
+            return _parse(target)
+    return None
+
+
+def may_be_open_for_writing(path: str) -> bool:
+    """Return False only if all descriptors that this process has on the file are known to be read-only."""
+    if not IS_COMPLETE:
+        return os.access(path, os.W_OK)
+    numbers = [number for number in os.listdir("/proc/self/fd") if file_of_descriptor(int(number)) == OpenFile(path)]
+    return any(os.lstat(f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR for number in numbers)
+
+
+def copy_on_write_options() -> dict[str, int]:
+    """Return the arguments of `mmap.mmap` for a private, writable map, which may be larger than memory."""
+    if sys.platform == "linux":
+        return {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
+    return {"access": mmap.ACCESS_COPY}
+
+
+def address_of(buffer: Any) -> int:
+    """Return the address of an object's contiguous memory. Unlike `from_buffer`, this accepts read-only memory."""
+    view = (ctypes.c_void_p * 16)()  # room for a Py_buffer, which begins with the address
+    ctypes.pythonapi["PyObject_GetBuffer"](ctypes.py_object(buffer), view, 0)
+    ctypes.pythonapi["PyBuffer_Release"](view)
+    return view[0] or 0
+
+
+def read_memory(address: int, size: int) -> bytes:
+    """Read a few bytes of this process. A bad address raises OSError and does not crash, as the system copies them."""
+    reading, writing = os.pipe()
+    try:
+        os.write(writing, (ctypes.c_char * size).from_address(address))
+        return os.read(reading, size)
+    finally:
+        os.close(reading)
+        os.close(writing)
+
+
+def _lines(path: str) -> list[str]:
+    if not IS_COMPLETE:
+        return []
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read()).split("\n")[:-1]
+
+
+def _addresses(span: str) -> tuple[int, int]:
+    start, end = span.split("-")
+    return int(start, 16), int(end, 16)
+
+
+def _parse(target: str) -> OpenFile:
+    return OpenFile(target.removesuffix(_DELETED), target.endswith(_DELETED))
+
+
+if sys.platform == "win32":
+
+    def _mapped_on_windows(address: int, size: int) -> MappedByte | None:
+        kernel, pointer = ctypes.WinDLL("kernel32"), ctypes.c_void_p(address)
+        name = ctypes.create_unicode_buffer(32768)
+        region = (ctypes.c_void_p * 8)()  # room for a MEMORY_BASIC_INFORMATION, whose second field is the view's start
+        if not kernel.K32GetMappedFileNameW(ctypes.c_void_p(-1), pointer, name, len(name)):
+            return None
+        if not kernel.VirtualQuery(pointer, region, ctypes.c_size_t(ctypes.sizeof(region))):
+            return None
+        path, offset = os.path.realpath(rf"\\?\GLOBALROOT{name.value}"), address - region[1]
+        # Windows does not tell where in the file a view begins. One that is as long as the file begins at 0.
+        view_size = address - address % mmap.PAGESIZE + region[3] - region[1]
+        with contextlib.suppress(OSError):
+            if offset + size <= os.path.getsize(path) <= view_size:
+                return MappedByte(OpenFile(path), offset)
+        return None

@@ -1,0 +1,373 @@
+"""Each integration against its real library: the object does in a rank what it does here."""
+
+import io
+import os
+import sys
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import pytest
+import torch
+from harness import in_rank
+
+import spawnsafe
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="leaves files open, and needs /proc to find them")
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def check(*args):
+    return spawnsafe.check(print, args, load=False)
+
+
+def kinds(*args):
+    return [culprit.kind for culprit in check(*args).culprits]
+
+
+def assert_same_in_rank(use, *objects):
+    """The rank goes first, so that sending is also seen to leave the originals where they were."""
+    np.testing.assert_equal(in_rank(use, *objects), use(*objects))
+
+
+def leave_folder():
+    os.mkdir("elsewhere")
+    os.chdir("elsewhere")
+
+
+def test_h5py(tmp_path):
+    import h5py
+
+    class Split(h5py.File):
+        def __init__(self, split):
+            super().__init__(f"{split}.h5", "r")
+            self.split = split
+
+    for name in ("train.h5", "gone.h5"):
+        with h5py.File(name, "w") as written:
+            written["group/numbers"], written["words"], written.attrs["unit"] = [1, 2, 3], [b"fox"], "m"
+            assert kinds(written, written["group"], written["words"]) == ["written-handle"] * 3
+    file, gone = h5py.File("train.h5", rdcc_nbytes=1 << 22), h5py.File("gone.h5")
+    orphan, in_memory, split = h5py.File("train.h5")["words"], h5py.File("train.h5", driver="core"), Split("train")
+
+    def use(file, group, numbers, attributes, words, split, closed):
+        cache = file.id.get_access_plist().get_cache()
+        shared = group.file.id.id == numbers.file.id.id == file.id.id
+        return (
+            list(group),
+            numbers[1:],
+            attributes["unit"],
+            words[0],
+            split.split,
+            list(split),
+            bool(closed),
+            cache,
+            shared,
+        )
+
+    assert_same_in_rank(lambda file: file["words"][0], in_memory)
+    leave_folder()
+    assert_same_in_rank(use, file, file["group"], file["group/numbers"], file.attrs, orphan.asstr(), split, written)
+    os.remove(tmp_path / "gone.h5")
+    (culprit,) = check(gone["words"]).culprits
+    assert culprit.kind == "file-gone" and str(tmp_path / "gone.h5") in culprit.reason
+
+
+def write_lmdb(path, **options):
+    import lmdb
+
+    with lmdb.open(path, max_dbs=3, **options) as environment:
+        for name in (None, b"first", b"second"):
+            database = environment.open_db(name, dupsort=name == b"second")
+            with environment.begin(database, write=True) as transaction:
+                transaction.put(b"key", name or b"main")
+                assert kinds(environment, database, transaction) == ["written-handle"] * 3
+
+
+def test_lmdb():
+    import lmdb
+
+    write_lmdb("store"), write_lmdb("single.mdb", subdir=False)
+    environment = lmdb.open("store", readonly=True, max_dbs=1)
+    second = environment.open_db(b"second")
+    alone = lmdb.open("single.mdb", readonly=True, subdir=False, lock=False).begin()
+
+    def use(environment, second, transaction, alone):
+        values = environment.begin().get(b"key", db=second), transaction.get(b"key"), alone.get(b"key")
+        return [(type(value), bytes(value)) for value in values], environment.flags()
+
+    leave_folder()
+    assert_same_in_rank(use, environment, second, environment.begin(second, buffers=True), alone)
+    blockers = check(environment, (n for n in ())).fork_blockers
+    assert "inherited-handle" in [blocker.kind for blocker in blockers]
+
+
+def test_lmdb_that_the_scripts_import_has_opened(programs):
+    write_lmdb("store")
+    programs.script(
+        """
+        import lmdb, spawnsafe
+
+        class Words:
+            def __init__(self):
+                self.transaction = lmdb.open("store", readonly=True).begin()
+
+        WORDS = Words()
+
+        def work(rank, words):
+            return words.transaction.get(b"key")
+
+        if __name__ == "__main__":
+            assert spawnsafe.run(work, (WORDS,), fork="never") == [b"main"]
+        """
+    )
+
+
+def test_arrow():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"n": np.arange(100_000), "word": ["fox", "owl"] * 50_000})
+    for name, compression in (("plain.arrow", None), ("packed.arrow", "zstd")):
+        with pa.ipc.new_file(name, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+            writer.write(table[bool(compression) :])
+    pq.write_table(table, "first.parquet"), pq.write_table(table[5:], "second.parquet")
+    mapped = pa.memory_map("plain.arrow")
+    mapped.seek(2)
+    readers = [pa.ipc.open_file(pa.memory_map("plain.arrow")), pa.ipc.open_file("packed.arrow")]
+    files = [pq.ParquetFile("first.parquet"), pq.ParquetFile("second.parquet", read_dictionary=["word"])]
+    rows = readers[0].read_all()
+    assert check(rows).copied_bytes < 10_000 and kinds(pa.OSFile("out", "w")) == ["written-handle"]
+
+    def use(mapped, readers, files, rows):
+        tables = [*(reader.read_all() for reader in readers), *(file.read() for file in files), rows]
+        return mapped.read(4), [(str(table.schema), table[-2:].to_pylist(), len(table)) for table in tables]
+
+    leave_folder()
+    assert_same_in_rank(use, mapped, readers, files, rows[7:])
+
+
+def test_rasterio():
+    import rasterio
+
+    shape = {"width": 4, "height": 4, "count": 1, "dtype": "uint8", "transform": rasterio.Affine(2, 0, 0, 0, -2, 0)}
+    with rasterio.open("scene.tif", "w", driver="GTiff", **shape) as written:
+        written.write(np.arange(16, dtype="uint8").reshape(4, 4), 1)
+        written.build_overviews([2])
+        assert kinds(written) == ["written-handle"]
+    scenes = [rasterio.open("scene.tif"), rasterio.open(Path("scene.tif").resolve(), overview_level=0)]
+    scenes.append(rasterio.open("GTIFF_DIR:1:scene.tif"))
+    leave_folder()
+    assert_same_in_rank(lambda scenes: [(scene.read(1), tuple(scene.transform)) for scene in scenes], scenes)
+
+
+def test_onnxruntime(tmp_path):
+    import onnx.parser
+    import onnxruntime
+
+    def model(output):
+        graph = f"square (float[1] x) => (float[1] {output}) {{ {output} = Mul(x, x) }}"
+        return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}').SerializeToString()
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    Path("square.onnx").write_bytes(model("y"))
+    sessions = [onnxruntime.InferenceSession(source, options) for source in ("square.onnx", model("y"))]
+
+    def use(sessions):
+        options = sessions[0].get_session_options()
+        settings = options.intra_op_num_threads, options.get_session_config_entry("session.intra_op.allow_spinning")
+        return [session.run(None, {"x": np.float32([3])}) for session in sessions], settings
+
+    assert_same_in_rank(use, sessions)
+    with pytest.raises(spawnsafe.PreflightError) as caught:
+        spawnsafe.save({"session": sessions[0]}, io.BytesIO())
+    assert [culprit.path for culprit in caught.value.report.culprits] == ["obj['session']"]
+    Path("square.onnx").write_bytes(model("other"))
+    with pytest.raises(spawnsafe.PreflightError, match=r"square\.onnx has been replaced"):
+        in_rank(use, sessions)
+    os.remove("square.onnx")
+    assert kinds(sessions) == ["file-gone"]
+
+
+def test_opencv_algorithms():
+    import cv2
+
+    picture = np.random.default_rng(0).integers(0, 256, (24, 24), np.uint8).repeat(5, 0).repeat(5, 1)
+    detectors = [
+        cv2.ORB_create(20, 1.3, 2, 9, patchSize=15),
+        cv2.SIFT_create(30, 4, sigma=1.2),
+        cv2.SIFT_create(30, enable_precise_upscale=True),
+        cv2.FastFeatureDetector_create(40, False),
+        cv2.GFTTDetector_create(10, 0.1),
+        cv2.MSER_create(3, 20),
+    ]
+    matchers = [cv2.BFMatcher(cv2.NORM_HAMMING, crossCheck=True), cv2.BFMatcher_create(cv2.NORM_L1), cv2.BFMatcher()]
+    pairs = [cv2.StereoBM_create(16, 7), cv2.StereoSGBM_create(1, 16, 5, P1=8, P2=32)]
+    flows = [
+        cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM),
+        cv2.FarnebackOpticalFlow_create(2, winSize=7),
+    ]
+
+    def use(equalizer, detectors, matchers, pairs, flows):
+        moved = np.roll(picture, -3, 1)
+        return (
+            equalizer.apply(picture),
+            [[point.pt for point in detector.detect(picture)] for detector in detectors],
+            [[match.distance for match in matcher.match(picture, moved)] for matcher in matchers],
+            [pair.compute(picture, moved) for pair in pairs],
+            [flow.calc(picture, moved, None) for flow in flows],
+        )
+
+    assert_same_in_rank(use, cv2.createCLAHE(3.0, (2, 3)), detectors, matchers, pairs, flows)
+    matchers[0].add([picture])
+    assert kinds(matchers[0], cv2.createBackgroundSubtractorMOG2()) == ["hidden-state", "unpicklable"]
+
+
+def test_opencv_video():
+    import cv2
+
+    for name, frames in (("short.avi", 4), ("long.avi", 6)):
+        writer = cv2.VideoWriter(name, cv2.VideoWriter_fourcc(*"MJPG"), 5, (32, 32))
+        for frame in range(frames):
+            writer.write(np.full((32, 32, 3), 10 * frame + frames, np.uint8))
+        writer.release()
+    videos = [cv2.VideoCapture("short.avi"), cv2.VideoCapture("long.avi")]
+    videos[1].read()
+    assert_same_in_rank(lambda videos: [video.read() for video in videos], videos)
+    Path("twin.avi").write_bytes(Path("short.avi").read_bytes())
+    assert kinds(cv2.VideoCapture("twin.avi")) == ["unknown-file"]
+
+
+def test_rtree():
+    from rtree import index
+
+    flat = index.Index(interleaved=False, properties=index.Property(dimension=3))
+    plain, container, on_disk = index.Index(), index.RtreeContainer(), index.Index("tiles")
+    for n in range(300):
+        flat.insert(n, (n, n + 1, 0, 1, 2, 3))
+        plain.insert(n % 7, (n, 0, n + 1, 1), {"tile": n})
+        container.insert(f"tile {n}", (n, 0, n + 1, 1))
+        on_disk.insert(n, (n, 0, n + 1, 1))
+    plain.label = "kept"
+    on_disk.flush()
+    size = os.path.getsize("tiles.dat")
+
+    def use(flat, plain, container, on_disk, empty):
+        box = (4.5, 0, 6.5, 1)
+        empty.insert(1, box)
+        tiles = sorted((hit.id, hit.object["tile"]) for hit in plain.intersection(box, objects=True))
+        others = [sorted(tree.intersection(box)) for tree in (container, on_disk, empty)]
+        return sorted(flat.intersection((4.5, 6.5, 0, 1, 2, 3))), tiles, plain.label, len(plain), others
+
+    assert_same_in_rank(use, flat, plain, container, on_disk, index.Index())
+    assert os.path.getsize("tiles.dat") == size
+    spawnsafe.save(plain, file := io.BytesIO())
+    assert b"_integrations" not in file.getvalue()
+    assert len(torch.load(io.BytesIO(file.getvalue()), weights_only=False)) == 300
+
+
+def test_summary_writer():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    def work(rank, writer):
+        if rank:
+            writer.add_scalar(f"loss{rank}", rank, 0)
+
+    with SummaryWriter("runs", filename_suffix=".mine") as writer:
+        writer.add_scalar("parent", 0, 0)
+        spawnsafe.spawn(work, (writer,), 3, fork="never", warm=True)
+    files = list(Path("runs").iterdir())
+    assert len(files) == 3 and all(file.suffix == ".mine" for file in files)
+    tags = [tag for file in files for tag in EventAccumulator(str(file)).Reload().Tags()["scalars"]]
+    assert sorted(tags) == ["loss1", "loss2", "parent"]
+
+
+def test_soundfile():
+    import soundfile
+
+    with soundfile.SoundFile("tone.flac", "w", 8000, 1) as written:
+        written.write(np.linspace(0, 0.5, 100))
+        assert kinds(written) == ["written-handle"]
+    sound = soundfile.SoundFile("tone.flac")
+    sound.read(10)
+    leave_folder()
+    assert_same_in_rank(lambda sound: sound.read(5), sound)
+
+
+def test_netcdf():
+    import netCDF4
+
+    with netCDF4.Dataset("weather.nc", "w") as written:
+        written.createDimension("time", 3)
+        for name in ("rain", "day/wind"):
+            variable = written.createVariable(name, "i2", ["time"])
+            variable.scale_factor = 0.5
+            variable[:] = [1, 2, 3]
+        assert kinds(written) == ["written-handle"]
+    dataset = netCDF4.Dataset("weather.nc")
+    dataset["rain"].set_auto_scale(False)
+
+    def use(dataset, group, rain, time):
+        return group["wind"][:].tolist(), rain[:].tolist(), len(time), rain is dataset["rain"]
+
+    assert_same_in_rank(use, dataset, dataset["day"], dataset["rain"], dataset.dimensions["time"])
+
+
+def test_pysam():
+    import pysam
+
+    Path("genome.fa").write_text(">one\nACGTTGCA\n")
+    with pysam.AlignmentFile("reads.bam", "wb", header={"SQ": [{"SN": "one", "LN": 8}]}) as written:
+        for n in range(3):
+            written.write(
+                pysam.AlignedSegment.fromstring(f"r{n}\t0\tone\t{n + 1}\t9\t2M\t*\t0\t0\tAC\t*", written.header)
+            )
+        assert kinds(written) == ["written-handle"]
+    pysam.index("reads.bam")
+    genome, reads = pysam.FastaFile("genome.fa"), pysam.AlignmentFile("reads.bam")
+    next(reads)
+    leave_folder()
+    assert_same_in_rank(lambda g, r: (g.fetch("one", 2, 6), next(r).query_name, r.count("one", 0, 2)), genome, reads)
+
+
+def test_fasttext():
+    import fasttext
+
+    Path("text").write_text("the quick brown fox jumps over the lazy dog\n" * 50)
+    model = fasttext.train_unsupervised("text", dim=100, bucket=100, epoch=1, thread=1, verbose=0)
+    assert_same_in_rank(lambda model: (model.get_word_vector("foxes"), model.words, model.epoch), model)
+
+
+def test_faiss():
+    import faiss
+
+    vectors = np.random.default_rng(0).random((20, 8), np.float32)
+    codes = (vectors * 255).astype(np.uint8)
+    index, projection = faiss.IndexBinaryFlat(64), faiss.PCAMatrix(8, 2)
+    index.add(codes), projection.train(vectors)
+    assert_same_in_rank(
+        lambda index, projection: (index.search(codes, 2), projection.apply(vectors)), index, projection
+    )
+
+
+def test_rdkit():
+    from rdkit import Chem
+    from rdkit.Chem import rdFingerprintGenerator as make
+
+    generators = [
+        make.GetMorganGenerator(3, fpSize=128, atomInvariantsGenerator=make.GetMorganFeatureAtomInvGen()),
+        make.GetMorganGenerator(includeChirality=True),
+        make.GetRDKitFPGenerator(maxPath=4),
+        make.GetAtomPairGenerator(),
+        make.GetTopologicalTorsionGenerator(),
+    ]
+    molecule = Chem.MolFromSmiles("C[C@H](N)c1ccccc1O")
+    assert_same_in_rank(lambda each: [one.GetFingerprintAsNumPy(molecule) for one in each], generators)
