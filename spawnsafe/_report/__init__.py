@@ -1,1 +1,1 @@
-"""What a pass has found, in words: culprits, paths, sizes and fixes."""
+"""Puts what pickling has found into words: culprits, paths, sizes and fixes."""

@@ -13,110 +13,120 @@ from spawnsafe._upstream import python_internals
 
 
 class Advice(NamedTuple):
-    """In a fix, {name} is the culprit's attribute, and {drop} is a line that leaves it out of the pickle."""
+    """Why something is a finding, and what to do about it.
+
+    In either, {detail} is the finding's own detail. In a fix, {name} is its path. A line of a fix is a sentence,
+    or code that works as typed. Code is printed only where the object is an attribute of one of the user's classes:
+    {attribute} is then `self.` and its name, {made} the expression that makes it, and {dropped} what to leave out.
+    """
 
     reason: str
     fix: str = ""
 
 
+PER_PROCESS = (
+    "Have each process make its own: give spawnsafe.per_process a function that creates it, and keep the result.\n"
+    "{attribute} = spawnsafe.per_process(lambda: {made})"
+)
+LEAVE_OUT = (
+    "If only this process uses it, leave it out of what you send.\n"
+    "def __getstate__(self): return {{**vars(self), {dropped}}}"
+)
+_OWN_OR_NONE = f"{PER_PROCESS}\n{LEAVE_OUT}"
+_SPAWN_CONTEXT = 'torch.multiprocessing.get_context("spawn")'
+_OWN_FILE = "To write from several processes, give spawnsafe.per_process a function that opens a file for each one."
+
 CULPRITS = {
     "generator": Advice(
         "A generator or coroutine is a paused frame, which only this process can resume.",
-        "Keep what makes it, and call that where it is used: {name} = make_{name}()\nOr keep its items: list({name})",
+        f"{PER_PROCESS}\nOr keep its items in a list.\n{{attribute}} = list({{made}})",
     ),
     "held-lock": Advice(
         "The lock is held, and nothing in a rank would ever release a copy.",
-        "Launch outside the `with {name}:` block. For a lock between ranks:\n"
-        '{name} = torch.multiprocessing.get_context("spawn").Lock()',
+        f"Launch while nothing holds it, or use a lock that processes share: {_SPAWN_CONTEXT}.Lock()",
     ),
-    "thread": Advice("A thread runs in this process only.", "Start it in the rank, and leave it out here:\n{drop}"),
+    "thread": Advice("A thread runs in this process only.", f"Start it in the rank.\n{LEAVE_OUT}"),
     "process": Advice(
-        "Only the process that started a child or a pool can control it.",
-        "Start it in the rank, and leave it out here:\n{drop}",
+        "Only the process that started a child or a pool can control it.", f"Start it in the rank.\n{LEAVE_OUT}"
     ),
     "pending-future": Advice(
-        "The future is not done, and nothing in a rank would finish a copy.", "Pass its value: {name} = {name}.result()"
+        "The future is not done, and nothing in a rank would finish a copy.",
+        "Wait for it before the launch, by calling its result().",
     ),
     "written-file": Advice(
         "The file is open for writing, so ranks would write over each other.",
-        'Open it for appending, {name} = open(path, "a"), or open one in each rank.',
+        f'Open it for appending, with mode "a".\n{_OWN_FILE}\n{LEAVE_OUT}',
     ),
-    "open-file": Advice(
-        "The file can't be opened again by a path: it is a pipe, deleted, compressed or in a temporary state.",
-        "Keep its path and open it in the rank, leaving it out here:\n{drop}",
+    "written-handle": Advice(
+        "It is open for writing, and only what is read-only is opened again in another process.",
+        f"If other processes only read it, close it and open it read-only before the launch.\n{_OWN_FILE}\n{LEAVE_OUT}",
     ),
+    "open-file": Advice("It has no path by which it could be opened again, as with a pipe.", _OWN_OR_NONE),
+    "file-gone": Advice(
+        "Its file has been deleted, moved or replaced since it was opened: {detail}",
+        f"Leave the file in place until the launch, or open it again after the change.\n{LEAVE_OUT}",
+    ),
+    "unknown-file": Advice(
+        "It does not tell which file it reads, and not exactly one of the open files matches it.", _OWN_OR_NONE
+    ),
+    "hidden-state": Advice("It has state that can't be read, so a copy would behave differently.", _OWN_OR_NONE),
     "connection": Advice(
-        "A connection has state, here and at its other end, that two processes can't both keep.",
-        "Leave it out, and connect on first use:\n{drop}\nif self.{name} is None: self.{name} = connect(...)",
+        "A connection has state, here and at its other end, that two processes can't both keep.", _OWN_OR_NONE
     ),
-    "pointer": Advice(
-        "It points into this process's memory.",
-        "Pass the data itself: {name} = bytes({name})\nOr make it again in the rank, leaving it out here:\n{drop}",
-    ),
+    "pointer": Advice("It points into this process's memory.", f"Send the data that it points to.\n{_OWN_OR_NONE}"),
     "frame": Advice(
         "A frame or traceback belongs to this process's stack.",
-        'Pass it as text: {name} = "".join(traceback.format_tb({name}))',
+        "Send it as text, which the traceback module's format_stack and format_tb give.",
     ),
     "weak-target": Advice(
         "It refers weakly to an object that stays behind, so it would arrive dead.",
-        "Pass the target too, args=(..., {name}()), or leave the reference out:\n{drop}",
+        f"Send that object too, as another argument.\n{LEAVE_OUT}",
     ),
     "fork-context": Advice(
         "It was made by multiprocessing's fork context, so only a forked child can use it.",
-        'Make it from the spawn context: torch.multiprocessing.get_context("spawn").Queue()',
+        f"Take its class from the spawn context, as in {_SPAWN_CONTEXT}.Lock()",
     ),
-    "live-only": Advice(
-        "It means something only inside running processes, not in a file or a result.",
-        "Leave it out, and make it again after loading:\n{drop}",
-    ),
+    "live-only": Advice("It means something only inside running processes, not in a file or a result.", _OWN_OR_NONE),
     "endless-reduce": Advice(
-        "Its __reduce__ or __getstate__ never ends: it gives another object of its kind each time.",
-        "Return only its parts: def __reduce__(self): return type(self), (self.field,)",
+        "Its __reduce__ or __getstate__ never ends: it gives another object of its kind each time.", PER_PROCESS
     ),
     "bad-reduce": Advice(
-        "Its __reduce__ returns neither a name nor a callable with a tuple of arguments.",
-        "def __reduce__(self): return type(self), (self.field,)",
+        "Its __reduce__ returns neither a name nor a callable with a tuple of arguments.", PER_PROCESS
     ),
     "native-class": Advice(
         "The class is made by native code, and can't be imported under its own name.",
-        "Import it in the rank, and pass only its name.",
+        f"Look it up in the rank.\n{LEAVE_OUT}",
     ),
-    "unpicklable": Advice(
-        "Pickling it fails{detail}.",
-        "Teach spawnsafe the type: spawnsafe.register({cls}, lambda obj: (rebuild, (obj.settings,)))\n"
-        "Or make it in the rank, leaving it out here:\n{drop}",
-    ),
-    "load-failed": Advice(
-        "It pickles, but loading it in a new process fails{detail}.",
-        "Correct its __setstate__ or __reduce__, or replace them:\n"
-        "spawnsafe.register({cls}, lambda obj: (rebuild, (obj.settings,)))",
-    ),
+    "unpicklable": Advice("Pickling it fails{detail}.", _OWN_OR_NONE),
+    "library-object": Advice("It holds a part that can't be pickled: {detail}.", _OWN_OR_NONE),
+    "load-failed": Advice("It pickles, but loading it in a new process fails{detail}.", _OWN_OR_NONE),
     "start-failed": Advice(
         "A new process fails before it can load anything{detail}.",
         'Move what must run only once under `if __name__ == "__main__":`',
     ),
 }
+# The kinds of a part that say nothing about what to do with the library object around it.
+ONLY_OF_A_PART = ("generator", "pointer", "frame", "weak-target", "native-class", "open-file", "unpicklable")
 
 # What forked ranks would inherit from the arguments.
 HAZARDS = {
     "inherited-file": Advice(
         "Forked ranks would share this file's offset and its unwritten buffer.",
-        "Open it inside fn, or close it before the launch: {name}.close()",
+        "Open it inside fn, or close it before the launch.",
     ),
     "inherited-connection": Advice(
-        "Forked ranks would all talk through this one connection.",
-        "Connect inside fn, or close it before the launch: {name}.close()",
+        "Forked ranks would all talk through this one connection.", "Connect inside fn, or close it before the launch."
     ),
     "inherited-lock": Advice(
-        "The lock is held, and would stay held in a forked rank.", "Launch outside the `with {name}:` block."
+        "The lock is held, and would stay held in a forked rank.", "Launch while nothing holds it."
     ),
     "inherited-task": Advice(
         "A forked rank would get the handle, but not the thread or process behind it.",
-        "Start it inside fn, and remove it before the launch: {name} = None",
+        "Start it inside fn, and set it to None before the launch.",
     ),
     "inherited-handle": Advice(
         "Its library does not allow this object to be used across a fork.",
-        "Make it inside fn, or close it before the launch: {name}.close()",
+        "Make it inside fn, or close it before the launch.",
     ),
     "opaque-object": Advice(
         "This native object may be what holds {detail}, which forked ranks would share.",
@@ -131,7 +141,7 @@ WARNINGS = {
     ),
     "non-leaf": Advice(
         "The tensor arrives detached from its autograd history, still requiring grad.",
-        "Compute it again in the rank, or pass {name}.detach().",
+        "Compute it again in the rank, or send its detach().",
     ),
     "left-out": Advice(
         "It can't travel and torch would not have sent it, so it is left out.", "If a rank needs it, make it there."
@@ -150,6 +160,14 @@ WARNINGS = {
     "unrecognised": Advice(
         "spawnsafe does not recognise the internals of this release, and leaves it as it is.", "Upgrade spawnsafe."
     ),
+    "shared-map": Advice(
+        "With inherit, what ranks write to this memory map reaches its file, as under fork.",
+        'To keep the file as it is, open the map with mode "c" or "r".',
+    ),
+    "copied-map": Advice(
+        "This memory map's file can't be opened again, so each rank gets a copy and its writes reach nobody.",
+        "Map a file that keeps its name until the launch.",
+    ),
     "plugin-failed": Advice(
         "This support for a library could not be loaded, so the launch goes on without it{detail}.",
         "Upgrade or uninstall the package that it comes from.",
@@ -164,6 +182,14 @@ WARNINGS = {
     ),
     "weak-members-lost": Advice(
         "Members of this WeakSet stay behind, so they are missing from the copy.", "Pass the members too."
+    ),
+}
+
+# What `check` lists under `left_behind`, from the notes of a pass.
+LEFT_BEHIND_NOTES = {
+    "private-map": Advice(
+        "What a rank writes to this memory map stays in the rank, as under torch, and does not reach the file.",
+        "To have it reach the file, pass inherit=True or set SPAWNSAFE_INHERIT=1.",
     ),
 }
 
@@ -190,6 +216,8 @@ CONVERSIONS = {
     "registered-reducer": "sent by its registered reducer",
     "per-process": "made again on first use",
     "reopened": "opened again",
+    "mapped": "mapped from its file again",
+    "refilled": "filled again with its entries",
     "rebuilt": "built again from its settings",
     "inferred-global": "sent, because code that travels reads it",
     "code": "sent by value",
@@ -209,7 +237,7 @@ _BY_TYPE: list[tuple[tuple[type, ...], str]] = [
 
 
 def kind_of(cls: type, error: BaseException) -> str:
-    """The kind of a culprit that no conversion recognised."""
+    """Return the kind of a culprit that no reducer has named."""
     if "through inheritance" in str(error.args[:1]):
         return "live-only"
     if isinstance(error, RecursionError):

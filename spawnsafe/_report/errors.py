@@ -40,7 +40,7 @@ _CONVERTED_FROM: dict[str, type[Exception]] = {
 
 # When the interpreter raises one of these, its message is made of names.
 _ABOUT_NAMES = (ImportError, NameError, AttributeError, TypeError, RecursionError)
-_MACHINERY = ("spawnsafe", "pickle", "copyreg", "importlib")
+_NOT_USER_CODE = ("spawnsafe", "pickle", "copyreg", "importlib")
 _LONGEST = 200
 
 
@@ -71,13 +71,15 @@ def copy_attributes(original: BaseException, refused: BaseException) -> None:
 
 
 def detail(error: BaseException) -> str:
-    """The type, the message if it is sure to hold no value, and where in the user's code it was raised."""
+    """Return the error's type, its message if that is sure to hold no value, and where the user's code raised it."""
     steps = list(traceback.walk_tb(error.__traceback__))
     text = f": {type(error).__name__}"
+    if getattr(type(error), "is_quotable", False):
+        return f": {error}"
     if error.args and type(error.args[0]) is str and _is_fixed_text(error):
         text += f": {' '.join(error.args[0].split())[:_LONGEST].rstrip('.')}"
     for frame, line in reversed(steps):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_USER_CODE:
             return f"{text} (in {frame.f_code.co_name}, {os.path.basename(frame.f_code.co_filename)}:{line})"
     return text
 

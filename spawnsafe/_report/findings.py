@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Mapping
+import string
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from spawnsafe import _plugins
-from spawnsafe._pickling.converter import Note, Unsendable
-from spawnsafe._pickling.object_path import ObjectPath, StepKind
+from spawnsafe._pickling.converter import Unsendable
+from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.tracing_pickler import PickleFailure
-from spawnsafe._report import advice, errors, paths, sizes
+from spawnsafe._report import advice, blame, errors, paths, sizes, text
 from spawnsafe._report.report import Finding, PreflightError, Report, preflight_error
 
-# Paths need the slow pickler. A launch that will run pays for them only up to this size of stream.
-_WORTH_A_WALK = 4 << 20
+# Paths need the tracing pickler, which is slow. A launch that will run pays for them only up to this size of stream.
+_LARGEST_TO_TRACE = 4 << 20
 # More than this many findings, whose paths differ only in an index or key, become one.
 _FEW = 8
 _UNKNOWN_PLACE = "somewhere in the arguments; SPAWNSAFE_LOG=info says where"
-_ADVICE = advice.CULPRITS | advice.HAZARDS | advice.WARNINGS
+_ADVICE = advice.CULPRITS | advice.HAZARDS | advice.WARNINGS | advice.LEFT_BEHIND_NOTES
 
 
 class RawFinding(NamedTuple):
+    """A finding before it is put into words. `name` stands in for the path of something that has no location."""
+
     kind: str
     subject: type
     location: ObjectPath | None
@@ -31,18 +33,13 @@ class RawFinding(NamedTuple):
     name: str | None = None
 
 
-class _Attribute(NamedTuple):
-    owner: type
-    name: str
-
-
 def describe(payload: Payload) -> Report:
-    """The whole report. Paths and the largest parts are in it if the pass was a careful one."""
-    report = Report(culprits=group_findings(map(_culprit, payload.culprits)), warnings=_warnings(payload))
+    """Return the whole report. It has paths and the largest parts if the tracing pickler made the payload."""
+    report = Report(culprits=group_findings(_culprits(payload.culprits)), warnings=_warnings(payload))
     report.way = "refused" if report.culprits else "spawn"
     # "code" is the inside of a function or class, which has its own entry.
-    converted = (note for note in payload.notes if note.kind in advice.CONVERSIONS and note.kind != "code")
-    report.conversions = group_findings(map(_noted, converted))
+    report.conversions = _notes(payload, advice.CONVERSIONS.keys() - {"code"})
+    report.left_behind = _notes(payload, advice.LEFT_BEHIND_NOTES)
     sizes.add_to(report, payload)
     report._errors = errors.stock_errors(payload)
     return report
@@ -68,16 +65,16 @@ def refusal(
 
 
 def describe_warnings(payload: Payload, packer: Packer) -> Report:
-    """What a launch that goes ahead must say. Usually that is nothing, and costs nothing."""
+    """Return a report with only the warnings. If there are any, a small payload is packed again for their paths."""
     worth_saying = any(note.kind in advice.WARNINGS and not note.name for note in payload.notes)
-    if worth_saying and payload.tracer is None and payload.stream.tell() < _WORTH_A_WALK:
+    if worth_saying and payload.tracer is None and payload.stream.tell() < _LARGEST_TO_TRACE:
         payload = packer.pack(trace=True)
         payload.close()
     return Report(warnings=_warnings(payload))
 
 
 def load_culprits(payload: Payload, failures: list[tuple[int, str]]) -> list[Finding]:
-    """Trace failures of a trial load, given by their place in a careful pass's stream, to their objects."""
+    """Trace failures of a trial load, given by their place in the tracing pickler's stream, to their objects."""
     marks = payload.tracer.marks if payload.tracer else {}
     locations = [(paths.named_part(marks.get(position)), detail) for position, detail in failures]
     # An object that fails may take its holders with it, so only the innermost is blamed.
@@ -86,17 +83,18 @@ def load_culprits(payload: Payload, failures: list[tuple[int, str]]) -> list[Fin
         while location is not None and (location := location.parent) is not None and location not in holders:
             holders.add(location)
     blamed = {location: detail for location, detail in reversed(locations) if location not in holders}
+    outermost = {location and blame.outermost(location): detail for location, detail in blamed.items()}
     raw_findings = [
         RawFinding("load-failed", type(location.obj) if location else object, location, detail)
-        for location, detail in reversed(blamed.items())
+        for location, detail in reversed(outermost.items())
     ]
-    doubts = [_culprit(failure) for failure in payload.doubts] if raw_findings else []
+    doubts = _culprits(payload.doubts) if raw_findings else []
     return group_findings([*raw_findings, *doubts])
 
 
 def finding_without_path(kind: str, path: str, detail: str = "") -> Finding:
-    """A finding about something that has no location."""
-    return dataclasses.replace(_finding(RawFinding(kind, object, None, detail), {}), path=path, type="")
+    """Return a finding about something that is not in a payload."""
+    return dataclasses.replace(_finding(RawFinding(kind, object, None, detail, path), {}), type="")
 
 
 def left_out(names: Iterable[str]) -> list[Finding]:
@@ -109,12 +107,13 @@ def left_out_in_packing(payload: Payload) -> list[Finding]:
 
 
 def group_findings(raw_findings: Iterable[RawFinding]) -> list[Finding]:
+    """Put findings into words. Many whose paths differ only in an index or key become one, with a count."""
     alike: dict[object, list[RawFinding]] = {}
     # A class has one `__getstate__`, so the line that we suggest must leave out all that it should.
     to_drop: dict[type, dict[str, None]] = {}
     for raw in raw_findings:
-        if (held := _as_attribute(raw.location)) and "{drop}" in _ADVICE.get(raw.kind, ("", ""))[1]:
-            to_drop.setdefault(held.owner, {})[held.name] = None
+        if "{dropped}" in _ADVICE.get(raw.kind, ("", ""))[1] and (attribute := blame.users_attribute(raw.location)):
+            to_drop.setdefault(attribute.owner, {})[attribute.name] = None
         key = (raw.kind, raw.subject, raw.name, paths.path(raw.location, any_key=True))
         alike.setdefault(key, []).append(raw)
     found = []
@@ -127,46 +126,46 @@ def group_findings(raw_findings: Iterable[RawFinding]) -> list[Finding]:
 
 
 def _warnings(payload: Payload) -> list[Finding]:
-    noted = group_findings(_noted(note) for note in payload.notes if note.kind in advice.WARNINGS)
     failed = [finding_without_path("plugin-failed", name, errors.detail(e)) for name, e in _plugins.failures.items()]
-    return noted + left_out_in_packing(payload) + failed
+    return _notes(payload, advice.WARNINGS) + left_out_in_packing(payload) + failed
 
 
-def _noted(note: Note) -> RawFinding:
-    return RawFinding(note.kind, note.subject, None if note.name else note.location, name=note.name)
+def _notes(payload: Payload, kinds: Container[str]) -> list[Finding]:
+    notes = (note for note in payload.notes if note.kind in kinds)
+    return group_findings(RawFinding(n.kind, n.subject, None if n.name else n.location, name=n.name) for n in notes)
 
 
-def _culprit(failure: PickleFailure) -> RawFinding:
-    error = failure.error
-    kind = error.kind if isinstance(error, Unsendable) else advice.kind_of(failure.subject, error)
-    return RawFinding(kind, failure.subject, failure.location, errors.detail(error) if kind == "unpicklable" else "")
-
-
-def _as_attribute(location: ObjectPath | None) -> _Attribute | None:
-    if (
-        location is None
-        or location.parent is None
-        or location.step_kind is not StepKind.ATTRIBUTE
-        or not location.key.isidentifier()
-    ):
-        return None
-    return _Attribute(type(location.parent.obj), location.key)
+def _culprits(failures: Iterable[PickleFailure]) -> list[RawFinding]:
+    """Return one finding for each object to blame, however many of its parts have failed."""
+    found: dict[object, RawFinding] = {}
+    for location, subject, error in failures:
+        kind = error.kind if isinstance(error, Unsendable) else advice.kind_of(subject, error)
+        detail = errors.detail(error) if kind == "unpicklable" else getattr(error, "detail", "")
+        if location is not None and (outer := blame.outermost(location)) is not location:
+            if kind in advice.ONLY_OF_A_PART:
+                kind, detail = "library-object", paths.type_name(subject)
+            location, subject = outer, type(outer.obj)
+        found.setdefault(location or object(), RawFinding(kind, subject, location, detail))
+    return list(found.values())
 
 
 def _finding(raw: RawFinding, to_drop: Mapping[type, Iterable[str]]) -> Finding:
-    kind, location, held = raw.kind, raw.location, _as_attribute(raw.location)
-    reason, fix = _ADVICE.get(kind) or (advice.CONVERSIONS[kind], "")
-    name = held.name if held else "value"
-    if held:
-        dropped = "".join(f", {each!r}: None" for each in itertools.islice(to_drop.get(held.owner, ()), _FEW))
-        drop = f"def __getstate__(self): return {{**vars(self){dropped}}}  # in class {held.owner.__name__}"
-    else:
-        drop = "value = make(settings)  # where it is used; keep only the settings here"
-        fix = "\n".join(line for line in fix.splitlines() if "self.{name}" not in line)
-    return Finding(
-        kind=kind,
-        path=raw.name or (paths.path(location) if location else _UNKNOWN_PLACE),
-        type=paths.type_name(raw.subject),
-        reason=reason.format(detail=raw.detail),
-        fix=fix.format(name=name, drop=drop, cls=raw.subject.__name__),
-    )
+    reason, fix = _ADVICE.get(raw.kind) or (advice.CONVERSIONS[raw.kind], "")
+    path = raw.name or (paths.path(raw.location) if raw.location else _UNKNOWN_PLACE)
+    attribute = blame.users_attribute(raw.location) if fix else None
+    fields = {"name": path, "detail": raw.detail}
+    code = {}
+    if attribute is not None:
+        code["attribute"] = f"self.{attribute.name}"
+        if "{made}" in fix and (made := blame.creating_code(attribute)):
+            code["made"] = made
+        if attribute.can_drop:
+            code["dropped"] = ", ".join(f"{name!r}: None" for name in to_drop.get(attribute.owner, ()))
+    lines = []
+    for line in fix.splitlines():
+        needs = {name for _, name, _, _ in string.Formatter().parse(line) if name} - fields.keys()
+        if not needs:
+            lines.append(line.format(**fields))
+        elif attribute is not None and needs <= code.keys():
+            lines.append(f"{line.format(**fields, **code)}{text.CODE_REMARK}{attribute.owner.__name__}")
+    return Finding(raw.kind, path, paths.type_name(raw.subject), reason.format(**fields), "\n".join(lines))

@@ -1,11 +1,13 @@
-"""A location as the expression that the user would type."""
+"""Writes an object's location as the expression that the user would type."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import inspect
 import sys
 import types
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from spawnsafe._pickling.inspection import instance_dict
@@ -15,12 +17,11 @@ from spawnsafe._upstream import torch_internals
 
 _TAIL_STEPS = 6
 _LONGEST_KEY = 60
-_UNNAMED = ".<pickled state>"
 _NATIVE_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 def path(location: ObjectPath | None, any_key: bool = False) -> str:
-    """With `any_key`, all keys read `[*]`, which makes paths equal that differ only in them."""
+    """Return a location's path. With `any_key` all keys read `[*]`, so paths that differ only in keys are equal."""
     if location is None:
         return "<the launch>"
     if location.head is None or location.depth <= HEAD_STEPS + 2 * _TAIL_STEPS:
@@ -31,8 +32,8 @@ def path(location: ObjectPath | None, any_key: bool = False) -> str:
 
 
 def named_part(location: ObjectPath | None) -> ObjectPath | None:
-    """The nearest object on the location that has a name, such as the tensor that a storage belongs to."""
-    while location is not None and location.step_kind is StepKind.HELD and _held(location) == _UNNAMED:
+    """Return the nearest object on the path that has a name, such as the tensor that a storage belongs to."""
+    while location is not None and location.step_kind is StepKind.HELD and held_name(location) is None:
         location = location.parent
     return location
 
@@ -52,8 +53,9 @@ def _last_steps(location: ObjectPath | None, count: int) -> list[ObjectPath]:
 
 
 def _text(steps: list[ObjectPath], any_key: bool) -> str:
-    parts: list[str] = []
-    for step in steps:
+    parameter = _parameter(*steps[:3]) if len(steps) >= 3 else None
+    parts = [parameter] if parameter else []
+    for step in steps[3:] if parameter else steps:
         if step.step_kind is StepKind.ITEM and parts and _is_registry(step.parent) and type(step.key) is str:
             indexed = step.key.isdigit()
             parts[-1] = f"[{'*' if any_key else step.key}]" if indexed else _attribute(step.key)
@@ -62,8 +64,25 @@ def _text(steps: list[ObjectPath], any_key: bool) -> str:
     return "".join(parts)
 
 
+def _parameter(root: ObjectPath, field: ObjectPath, item: ObjectPath) -> str | None:
+    """Return the name by which a Process's target knows an argument: `dataset` for `process._args[1]`."""
+    if root.parent is not None or not issubclass(type(root.obj), BaseProcess) or item.step_kind is not StepKind.ITEM:
+        return None
+    if field.key == "_kwargs" and type(item.key) is str and item.key.isidentifier():
+        return item.key
+    if field.key != "_args":
+        return None
+    with contextlib.suppress(Exception):
+        parameters = list(inspect.signature(instance_dict(root.obj)["_target"]).parameters.values())
+        for index, parameter in enumerate(parameters[: item.key + 1]):
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                return f"{parameter.name}[{item.key - index}]"
+        return parameters[item.key].name
+    return f"args[{item.key}]"
+
+
 def _is_registry(step: ObjectPath | None) -> bool:
-    """Whether this is where a torch Module keeps what the user reaches as plain attributes."""
+    """Return whether this is where a torch Module keeps what the user reaches as plain attributes."""
     if step is None or step.parent is None or step.step_kind is not StepKind.ATTRIBUTE:
         return False
     torch = sys.modules.get("torch")
@@ -79,7 +98,8 @@ def _step(step: ObjectPath, any_key: bool) -> str:
     if step.step_kind is StepKind.ITEM:
         return "[*]" if any_key else f"[{_key(step.key)}]"
     if step.step_kind is StepKind.HELD:
-        return _held(step)
+        name = held_name(step)
+        return ".<pickled state>" if name is None else _attribute(name)
     return ".<a key>" if step.step_kind is StepKind.KEY else ".<a member>"
 
 
@@ -103,24 +123,24 @@ def _key(key: Any) -> str:
     return text if len(text) <= _LONGEST_KEY else f"{text[: _LONGEST_KEY - 4]}...{text[-1]}"
 
 
-def _held(step: ObjectPath) -> str:
-    """A reduction gives objects without names, but most are attributes of their owner."""
+def held_name(step: ObjectPath) -> str | None:
+    """Return the attribute under which an owner keeps an object that its reduction gave without a name."""
     if step.parent is None:
-        return _UNNAMED
+        return None
     owner, obj = step.parent.obj, step.obj
     torch = sys.modules.get("torch")
     if torch is not None and issubclass(type(owner), torch.Tensor | torch.TypedStorage):
-        return _UNNAMED  # its insides are of no interest, and some of its fields warn when they are read
+        return None  # its insides are of no interest, and some of its fields warn when they are read
     if obj is type(owner):
-        return ".__class__"
+        return "__class__"
     if obj is instance_dict(owner):
-        return ".__dict__"
+        return "__dict__"
     for name, value in instance_dict(owner).items():
         if value is obj and type(name) is str:
-            return _attribute(name)
+            return name
     for base in type(owner).__mro__:
         for name, field in vars(base).items():
             with contextlib.suppress(Exception):
                 if type(field) in _NATIVE_FIELDS and field.__get__(owner) is obj:
-                    return _attribute(name)
-    return _UNNAMED
+                    return name
+    return None

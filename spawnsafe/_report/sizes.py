@@ -1,4 +1,4 @@
-"""Where the bytes are."""
+"""Finds how many bytes a payload copies and shares, and which objects hold most of them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _running_total(payload: Payload, size: Callable[[Any], int]) -> list[int]:
 
 
 def _largest(parts: list[Part], size: Callable[[Part], int], total: int) -> list[Finding]:
-    """The innermost objects that hold a tenth of the total, not counting what an inner one accounts for."""
+    """Return the innermost objects that hold a tenth of the total, not counting what an inner one accounts for."""
     chosen: list[tuple[Part, int]] = []
     for part in parts:  # an object comes after all that it holds
         own = size(part) - sum(claimed for inner, claimed in chosen if inner.stream.start >= part.stream.start)

@@ -13,22 +13,32 @@ _PLACES = 20
 _KINDS = 10
 _BRIEF_PLACES = 8
 _LARGE = 1 << 20
+# Ends each line of code in a fix, before the name of the class that the line belongs in.
+CODE_REMARK = "  # in class "
+_CODE_LINES = 4
+_BY_VALUE = "The ranks don't import the script: the code that they need from it is sent by value."
 
 
 def whole(report: Report) -> str:
+    """Return what `print(report)` shows."""
+    left_behind = _detailed("Left behind in this process", report.left_behind)
     if not report.ok:
-        return _join([*_refusal(report), *_brief("Also", report.warnings), *_sizes(report)])
+        return _join([*_refusal(report), *_brief("Also", report.warnings), *left_behind, *_sizes(report)])
     head = _fallback(report) if report.culprits else [f"The launch can run, by {report.way}."]
+    if report.main == "by value" and report.way == "spawn":
+        head.append(_BY_VALUE)
     converted = _brief("Converted", report.conversions)
-    return _join([*head, *_detailed("Take note", report.warnings), *converted, *_sizes(report)])
+    return _join([*head, *_detailed("Take note", report.warnings), *left_behind, *converted, *_sizes(report)])
 
 
 def refusal(report: Report) -> str:
+    """Return the message of a PreflightError."""
     sizes = _sizes(report) if report.copied_bytes + report.shared_bytes >= _LARGE else []
     return _join([*_refusal(report), *sizes])
 
 
 def warning(report: Report) -> str:
+    """Return the message of a SpawnSafeWarning."""
     head = _fallback(report) if report.culprits else []
     return _join([*head, *_detailed("Take note", report.warnings)]).lstrip("\n")
 
@@ -56,17 +66,32 @@ def _cannot_travel(report: Report) -> str:
 
 
 def _detailed(title: str, findings: list[Finding]) -> list[str]:
-    """Each kind once, with its places, its reason and its fix."""
+    """Return a section that has each kind once, with its places, its reason and its fix."""
     groups = _grouped(findings)
     lines = ["", f"{title}:"] if groups else []
     each = max(limit for limit in range(_PLACES + 1) if sum(min(limit, len(g)) for g in groups[:_KINDS]) <= _PLACES)
     for group in groups[:_KINDS]:
         lines += _places(group, each)
         lines.append(f"      {group[0].reason}")
-        for index, line in enumerate(group[0].fix.splitlines()):
+        for index, line in enumerate(_merged_fix(group[:each])):
             lines.append(f"      {'     ' if index else 'Fix: '}{line}")
     rest = [finding for group in groups[_KINDS:] for finding in group]
     return [*lines, *(_places(rest, _BRIEF_PLACES) if rest else ())]
+
+
+def _merged_fix(findings: list[Finding]) -> Iterator[str]:
+    """Yield each sentence of these findings' fixes once, followed by the lines of code that go with it."""
+    code: dict[str, dict[str, None]] = {}
+    for finding in findings:
+        under: dict[str, None] = {}
+        for line in finding.fix.splitlines():
+            if CODE_REMARK in line:
+                under[line] = None
+            else:
+                under = code.setdefault(line, {})
+    for sentence, lines in code.items():
+        yield sentence
+        yield from (f"  {line}" for line in list(lines)[:_CODE_LINES])
 
 
 def _brief(title: str, findings: list[Finding]) -> list[str]:

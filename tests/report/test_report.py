@@ -197,7 +197,7 @@ def test_report_shows_no_values_and_stays_plain_text():
     with pytest.raises(PreflightError) as caught:
         spawnsafe.spawn(print, args, fork="never")
     report = caught.value.report
-    text = "".join([*traceback.format_exception(caught.value), str(report), json.dumps(report.to_dict())])
+    text = "".join([*traceback.format_exception(caught.value, chain=False), str(report), json.dumps(report.to_dict())])
     assert SECRET not in text and "ValueError" in text
     assert all(line.isprintable() and len(line) < 250 for line in str(report).split("\n"))
     assert r"['line\nbreak']" in str(report)

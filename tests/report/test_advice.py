@@ -1,0 +1,219 @@
+"""Advice works as typed: each fix is applied to the source as it is printed, and then the launch runs."""
+
+import asyncio
+import functools
+import importlib.util
+import logging.handlers
+import multiprocessing
+import os
+import re
+import sys
+import textwrap
+import threading
+import types
+
+import pytest
+import torch
+from harness import in_rank
+
+import spawnsafe
+
+SOURCE = """
+import asyncio, concurrent.futures, ctypes, gzip, mmap, multiprocessing, os, pathlib, sqlite3, subprocess, sys
+import threading, traceback, weakref
+import spawnsafe, torch
+
+class Endless:
+    def __reduce__(self): return id, (Endless(),)
+class Nonsense:
+    def __reduce__(self): return 1, 2
+class Refuses:
+    def __reduce__(self): raise NotImplementedError
+class FailsToLoad:
+    def __reduce__(self): return int, ("x",)
+class Target: pass
+
+def held():
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+def pipe():
+    reading, writing = os.pipe()
+    os.close(writing)
+    return open(reading, "rb")
+def gone():
+    pathlib.Path("gz").write_bytes(gzip.compress(b"x"))
+    reader = gzip.open("gz")
+    os.remove("gz")
+    return reader
+def with_function():
+    sqlite3.connect("db").execute("create table if not exists labels (name)")
+    link = sqlite3.connect("file:db?mode=ro", uri=True)
+    link.create_function("f", 1, len)
+    return link
+def finished():
+    child = subprocess.Popen([sys.executable, "-S", "-c", ""])
+    child.wait()
+    return child
+def resolved():
+    future = concurrent.futures.Future()
+    threading.Timer(0.01, future.set_result, [1]).start()
+    future.result()
+    return future
+
+KEPT = [Target()]
+def kept(): return sys.modules[__name__].KEPT[0]
+
+class Job:
+    def __init__(self):
+        self.part = {made}
+"""
+SPAWN_LOCK = 'torch.multiprocessing.get_context("spawn").Lock()'
+# For each kind: what makes a culprit, and what following each sentence that has no code would put in its place.
+CASES = {
+    "generator": ("(n for n in range(3))", {}),
+    "held-lock": ("held()", {SPAWN_LOCK: SPAWN_LOCK, "while nothing holds it": "threading.Lock()"}),
+    "thread": ("threading.Thread()", {}),
+    "process": ("finished()", {}),
+    "pending-future": ("concurrent.futures.Future()", {"calling its result()": "resolved()"}),
+    "written-file": (
+        "open('log', 'w')",
+        {
+            'mode "a"': "open('log', 'a')",
+            "a file for each": "spawnsafe.per_process(lambda: open(str(os.getpid()), 'w'))",
+        },
+    ),
+    "written-handle": ("gzip.open('gz', 'w')", {"read-only": "(gzip.open('gz', 'w').close(), gzip.open('gz'))[1]"}),
+    "open-file": ("pipe()", {}),
+    "file-gone": ("gone()", {}),
+    "hidden-state": ("with_function()", {}),
+    "connection": ("sqlite3.connect('db')", {}),
+    "pointer": ("ctypes.pointer(ctypes.c_int())", {"the data that it points to": "ctypes.c_int()"}),
+    "frame": ("sys._getframe()", {"format_stack": "traceback.format_stack(sys._getframe())"}),
+    "weak-target": ("weakref.ref(kept())", {"that object too": "weakref.ref(kept()), kept()"}),
+    "fork-context": ("multiprocessing.get_context('fork').Queue()", {SPAWN_LOCK: SPAWN_LOCK.replace("Lock", "Queue")}),
+    "endless-reduce": ("Endless()", {}),
+    "bad-reduce": ("Nonsense()", {}),
+    "native-class": ("type('Bound', (), {'nodes': vars(torch._C.Graph)['nodes']})", {}),
+    "unpicklable": ("Refuses()", {}),
+    "library-object": ("asyncio.new_event_loop()", {}),
+    "load-failed": ("FailsToLoad()", {}),
+}
+NEEDS_POSIX = ("file-gone", "fork-context")
+
+
+@pytest.fixture
+def job_from(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(source):
+        path = tmp_path / f"job{os.urandom(4).hex()}.py"
+        path.write_text(source)
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        monkeypatch.setitem(sys.modules, path.stem, module)
+        return module.Job()
+
+    return load
+
+
+def refused(*args):
+    with pytest.raises(spawnsafe.PreflightError) as caught:
+        in_rank(print, *args)
+    return caught.value.report
+
+
+def applied(source, line):
+    """Put a printed line where its remark says: a method into the class, an assignment in place of the old one."""
+    assert line.endswith("  # in class Job")
+    if line.startswith("def "):
+        return source + textwrap.indent(line, "    ")
+    return re.sub(r"self\.part = .*", lambda _: line, source)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::spawnsafe.SpawnSafeWarning")
+@pytest.mark.parametrize("kind", CASES)
+def test_printed_fix_makes_the_launch_run(job_from, kind):
+    if kind in NEEDS_POSIX and sys.platform == "win32":
+        pytest.skip("Windows has no fork, and does not delete an open file")
+    made, by_sentence = CASES[kind]
+    source = SOURCE.format(made=made)
+    (culprit,) = refused(job_from(source)).culprits
+    assert (culprit.kind, culprit.path) == (kind, "args[0].part")
+    fixed = [applied(source, line) for line in culprit.fix.splitlines() if "  # " in line]
+    for words, replacement in by_sentence.items():
+        assert words in culprit.fix
+        fixed.append(SOURCE.format(made=replacement))
+    assert fixed
+    for each in fixed:
+        assert in_rank(lambda job: type(job).__name__, job_from(each)) == "Job"
+
+
+def test_fix_for_a_live_object_makes_the_save_work(job_from, tmp_path):
+    source = SOURCE.format(made="open(os.devnull)")
+    with pytest.raises(spawnsafe.PreflightError) as caught:
+        spawnsafe.save(job_from(source), tmp_path / "job.pt")
+    (culprit,) = caught.value.report.culprits
+    own, left_out = (line for line in culprit.fix.splitlines() if "  # " in line)
+    for line, expected in ((own, os.devnull), (left_out, None)):
+        spawnsafe.save(job_from(applied(source, line)), tmp_path / "job.pt")
+        part = torch.load(tmp_path / "job.pt", weights_only=False).part
+        assert (culprit.kind, getattr(part, "name", None)) == ("live-only", expected)
+
+
+def test_source_that_may_hold_a_secret_is_not_quoted(job_from):
+    report = refused(job_from(SOURCE.format(made="sqlite3.connect('file:db?key=hunter2', uri=True)")))
+    assert "hunter2" not in str(report) and "spawnsafe.per_process" in str(report)
+
+
+def test_each_attribute_gets_its_own_line(job_from):
+    text = str(refused(job_from(SOURCE.format(made="Refuses()\n        self.other = Refuses()"))))
+    for name in ("part", "other"):
+        assert f"self.{name} = spawnsafe.per_process(lambda: Refuses())" in text
+    assert text.count("def __getstate__") == 1
+
+
+def test_library_object_is_one_culprit_and_its_class_is_not_edited():
+    class Mine(logging.handlers.MemoryHandler):
+        pass
+
+    loop, mine, feed = asyncio.new_event_loop(), Mine(1), (n for n in ())
+    mine.buffer.append(n for n in ())
+    loader = torch.utils.data.DataLoader(torch.utils.data.Subset([feed], [0]))
+    report = spawnsafe.check(print, (types.SimpleNamespace(loop=loop), mine, loader), load=False)
+    loop.close()
+    assert [culprit.path for culprit in report.culprits] == ["args[0].loop", "args[1]", "args[2].dataset.dataset[0]"]
+    assert "# in class" not in str(report)
+
+
+def test_getstate_is_not_suggested_where_it_would_replace_one():
+    class Careful:
+        def __getstate__(self):
+            return {"thread": threading.Thread()}
+
+    assert "__getstate__" not in str(spawnsafe.check(print, (Careful(),), load=False))
+
+
+def test_process_arguments_go_by_their_parameters_names():
+    def feed():
+        return types.SimpleNamespace(feed=(n for n in ()))
+
+    def work(first, *rest, last):
+        pass
+
+    context = multiprocessing.get_context("spawn")
+    spawnsafe.install()
+    try:
+        with pytest.raises(spawnsafe.PreflightError) as plain:
+            context.Process(target=work, args=(feed(), 0, feed()), kwargs={"last": feed()}).start()
+        collate = functools.partial(print, (n for n in ()))
+        with pytest.raises(spawnsafe.PreflightError) as loader:
+            iter(
+                torch.utils.data.DataLoader(
+                    [feed()], collate_fn=collate, num_workers=1, multiprocessing_context=context
+                )
+            )
+    finally:
+        spawnsafe.uninstall()
+    assert [culprit.path for culprit in plain.value.report.culprits] == ["first.feed", "rest[1].feed", "last.feed"]
+    assert [culprit.path for culprit in loader.value.report.culprits] == ["dataset[0].feed", "collate_fn.args[0]"]
