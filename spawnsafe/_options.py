@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -18,6 +20,8 @@ CHECK_VARIABLE = "_SPAWNSAFE_CHECK"
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _FORK = {"safe": True, "never": False}
 _LOG = {"info": True, "warning": False, "off": False}
+# Their globals describe one process, such as whether CUDA has started there.
+NEVER_INHERITED = frozenset({"torch", "torchgen", "functorch", "torch_xla", "torch_tpu", "spawnsafe"})
 
 
 class Keywords(TypedDict, total=False):
@@ -27,9 +31,26 @@ class Keywords(TypedDict, total=False):
     backend: str | None
     fork: Literal["safe", "never"] | None
     warm: bool | None
+    inherit: bool | str | Iterable[str] | None
     grace_period: float | None
     timeout: float | None
     log_dir: str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Inherit:
+    """The value of the `inherit` option. It is true if children take on the parent's state."""
+
+    on: bool | None = None  # None if the user has not chosen
+    # The installed packages to treat as the project's own.
+    packages: frozenset[str] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.on)
+
+
+# The option of the launch that started this process. Its own children get it too, unless they are told otherwise.
+_started_with = Inherit()
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,7 @@ class Options:
     log_dir: str | None
     verbose: bool
     check_into: str | None
+    inherit: Inherit = Inherit()
 
 
 def read(keywords: Keywords) -> Options:
@@ -56,11 +78,68 @@ def read(keywords: Keywords) -> Options:
         log_dir=None if log_dir is None else os.path.abspath(log_dir),
         verbose=_choice(*_setting(keywords, "log"), _LOG, default=False),
         check_into=os.environ.get(CHECK_VARIABLE),
+        inherit=_read_inherit(keywords.get("inherit")),
     )
 
 
+def pass_on(inherit: Inherit) -> None:
+    """Make this the default for the children of this process."""
+    global _started_with
+    _started_with = inherit
+
+
+def _read_inherit(keyword: object) -> Inherit:
+    if keyword is not None and keyword is not True:
+        return _inherit("inherit", keyword)
+    default = _started_with or _inherit(*_setting({}, "inherit"))
+    return Inherit(True, default.packages) if keyword else default
+
+
+def _inherit(name: str, value: object) -> Inherit:
+    if value is None:
+        return Inherit()
+    if isinstance(value, str | int) and (word := str(value).strip().lower()) in _SWITCH:
+        return Inherit(_SWITCH[word])
+    words = value.replace(",", " ").split() if isinstance(value, str) else value
+    words = list(words) if isinstance(words, Iterable) and not isinstance(words, bytes | Mapping) else [words]
+    if not all(isinstance(word, str) for word in words):
+        raise TypeError(f"{name} must be True, False or names of installed packages, such as 'a,b'; got {value!r}")
+    if not words:
+        return _read_inherit(None) if name == "inherit" else Inherit()
+    return Inherit(True, frozenset(package for word in words for package in _packages(name, word.strip())))
+
+
+@functools.cache
+def _packages(option: str, word: str) -> list[str]:
+    """Return the import names for a word, which may also be the name under which pip installs a package."""
+    import importlib.metadata
+    import importlib.util
+
+    def normalized(name: str) -> str:
+        return name.lower().replace("_", "-").replace(".", "-")
+
+    try:
+        found = [word] if word in sys.modules or importlib.util.find_spec(word) else []
+    except (ImportError, ValueError):
+        found = []
+    if not found:
+        installed = importlib.metadata.packages_distributions().items()
+        found = [top for top, names in installed if normalized(word) in map(normalized, [top, *filter(None, names)])]
+    if not found:
+        raise ValueError(
+            f"{option} must be 1, 0, true, false or names of installed packages, such as 'a,b'; "
+            f"got {word!r}, and no package of that name is installed"
+        )
+    if any((top := name.partition(".")[0]) in NEVER_INHERITED or top in sys.stdlib_module_names for name in found):
+        raise ValueError(
+            f"{option} must be without {word!r}, whose globals belong to one process. "
+            "The settings of Python and torch are inherited anyway; for others, use spawnsafe.register_state()."
+        )
+    return found
+
+
 def _setting(keywords: Mapping[str, Any], name: str) -> tuple[str, Any]:
-    """The value in force, with the name that the user gave it under."""
+    """Return the name under which the user gave an option, and its value."""
     if keywords.get(name) is not None:
         return name, keywords[name]
     variable = f"SPAWNSAFE_{name.upper()}"

@@ -13,7 +13,8 @@ from spawnsafe._cli import doctor
 def main() -> int:
     parser = _parser()
     own, program = _split(sys.argv[1:])
-    options = parser.parse_args(own)
+    # A bare --inherit keeps the packages that the variable names.
+    options = parser.parse_args([f"{word}={_packages()}" if word == "--inherit" else word for word in own])
     if options.command == "doctor":
         return doctor.main() if not program else parser.error("doctor takes no arguments")
     if not program or program == ["-m"]:
@@ -21,6 +22,10 @@ def main() -> int:
     if not doctor.hook_is_active():
         parser.error(f"the start-up hook does not run in this Python. {doctor.HOOK_FIX}")
     command, environment = [sys.executable, *program], {**os.environ, "SPAWNSAFE": "1"}
+    if options.inherit:
+        environment["SPAWNSAFE_INHERIT"] = options.inherit
+    if getattr(options, "warm", False):
+        environment["SPAWNSAFE_WARM"] = "1"
     if options.command == "check":
         from spawnsafe._cli import check
 
@@ -28,6 +33,11 @@ def main() -> int:
     from spawnsafe._platform import system
 
     system.exec_program(command, environment)
+
+
+def _packages() -> str:
+    named = os.environ.get("SPAWNSAFE_INHERIT", "").strip()
+    return "1" if named.lower() in ("", "0", "false", "no", "off") else named
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -44,8 +54,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="spawnsafe", description="Launch PyTorch ranks with any Python object.")
     parser.add_argument("--version", action="version", version=f"spawnsafe {spawnsafe.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    program = "(SCRIPT | -m MODULE) [ARGS ...]"
-    commands.add_parser("run", help="run a program with SPAWNSAFE=1", usage=f"spawnsafe run {program}")
+    program = "[--inherit[=PACKAGES]] (SCRIPT | -m MODULE) [ARGS ...]"
+    running = commands.add_parser(
+        "run", help="run a program with SPAWNSAFE=1", usage=f"spawnsafe run [--warm] {program}"
+    )
+    running.add_argument("--warm", action="store_true", help="start ranks from a process that has imported torch")
     checking = commands.add_parser(
         "check",
         help="run a program up to its first launch, and report on that",
@@ -54,5 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     checking.add_argument("--strict", action="store_true", help="also fail on what stock torch could not send")
     checking.add_argument("--json", action="store_true", help="print the report as JSON, and all else to stderr")
+    for command in (running, checking):
+        explained = "children start with the parent's state; --inherit=a,b treats those packages as the project's own"
+        command.add_argument("--inherit", nargs="?", const="1", metavar="PACKAGES", help=explained)
     commands.add_parser("doctor", help="check this machine and this installation")
     return parser

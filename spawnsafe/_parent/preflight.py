@@ -20,12 +20,21 @@ def job_packer(job: Job, script: Script | None, start_method: str, options: Opti
     root = tuple(map(labelled, Job._fields, job))
     if start_method == "fork":
         return Packer(root, Destination.FORKED_CHILD, ReceiverImports.with_all_names())
-    return Packer(root, Destination.CHILD, ReceiverImports(script))
+    return _inheriting(Packer(root, Destination.CHILD, ReceiverImports(script)), options, to_ranks=True)
 
 
 def worker_packer(process: Any, script: Script | None, options: Options) -> Packer:
     """Return the packer for a plain process start."""
-    return Packer(labelled("process", process), Destination.CHILD, ReceiverImports(script))
+    packer = Packer(labelled("process", process), Destination.CHILD, ReceiverImports(script))
+    return _inheriting(packer, options, to_ranks=False)
+
+
+def _inheriting(packer: Packer, options: Options, to_ranks: bool) -> Packer:
+    if options.inherit:
+        from spawnsafe._state.snapshot import Snapshot
+
+        packer.snapshot, packer.to_inheriting_ranks = Snapshot(options.inherit, to_ranks), to_ranks
+    return packer
 
 
 def run(packer: Packer, nprocs: int, verbose: bool = False) -> tuple[Payload, Report]:
@@ -37,7 +46,7 @@ def run(packer: Packer, nprocs: int, verbose: bool = False) -> tuple[Payload, Re
         payload.close()
         return run_traced(packer, nprocs)
     if not verbose:
-        return payload, _with_main(findings.describe_warnings(payload, packer), packer)
+        return payload, _completed(findings.describe_warnings(payload, packer), payload, packer)
     traced, report = run_traced(packer, nprocs)  # only for the report, so that logging changes no byte that is sent
     traced.close()
     return payload, report
@@ -50,9 +59,9 @@ def run_traced(packer: Packer, nprocs: int) -> tuple[Payload, Report]:
 
 def _describe(payload: Payload, packer: Packer, nprocs: int) -> tuple[Payload, Report]:
     shortages = [] if payload.culprits else limits.shortages(payload, nprocs)
-    if shortages and packer.with_extras and len(payload.segments) > 1:
+    if shortages and packer.with_extras and payload.converter.extras:
         return _without_extras(packer, nprocs, payload)
-    report = _with_main(findings.describe(payload), packer)
+    report = _completed(findings.describe(payload), payload, packer)
     if shortages:
         report.way, report.culprits = "refused", shortages
     if not report.ok:
@@ -66,10 +75,16 @@ def _without_extras(packer: Packer, nprocs: int, payload: Payload) -> tuple[Payl
     packer.with_extras = False
     smaller, report = run_traced(packer, nprocs)
     if report.ok:
-        report.warnings += findings.left_out(name for _, name in payload.segments[1:])
+        report.warnings += findings.left_out(extra.step.name for extra in payload.converter.extras)
     return smaller, report
 
 
-def _with_main(report: Report, packer: Packer) -> Report:
+def _completed(report: Report, payload: Payload, packer: Packer) -> Report:
+    """Add how the script reaches the children, and the state that `inherit` could not bring."""
+    if payload.not_inherited:
+        from spawnsafe._state.findings import not_inherited
+
+        report.left_behind = not_inherited(payload.not_inherited)
+        report.warnings += not_inherited(each for each in payload.not_inherited if each.matters)
     report.main = "imported" if packer.receiver.can_import_module("__main__") else "by value"
     return report

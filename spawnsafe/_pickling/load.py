@@ -1,4 +1,4 @@
-"""Bytes back to objects."""
+"""Loads the pickles of a payload."""
 
 from __future__ import annotations
 
@@ -44,16 +44,18 @@ def attaching(attachments: Sequence[Any]) -> Iterator[None]:
 
 @gc_paused()
 def load(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
-    """Return the root, and the names of the extras that would not load."""
+    """Load the pickles in the order of the stream. Return the root, and the names of the steps that failed."""
     stream.seek(0)
     unpickler = pickle.Unpickler(stream)
-    root = unpickler.load()
-    for index in range(1, len(segments)):
+    root_span, root = segments[0][0], None
+    for span in sorted((span for span, _ in segments), key=lambda span: span.start):
+        if span == root_span:
+            root = unpickler.load()
+            continue
         try:
             unpickler.load()
         except Exception:
-            from spawnsafe._pickling.tolerant_load import load_other_extras
+            from spawnsafe._pickling.tolerant_load import load_rest
 
-            failed = load_other_extras(stream, [span for span, _ in segments], index, unpickler.memo.copy())
-            return root, [segments[extra][1] for extra in failed]
+            return load_rest(stream, segments, span.start, unpickler.memo.copy(), root)
     return root, []

@@ -7,11 +7,11 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from spawnsafe._pickling.converter import PROTOCOL, Converter, Destination, Note, PersistentId
+from spawnsafe._pickling.converter import PROTOCOL, Converter, Destination, Extra, Note, PersistentId
 from spawnsafe._pickling.gc_pause import gc_paused
 from spawnsafe._pickling.load import Descriptor
 from spawnsafe._pickling.object_path import ObjectPath
@@ -29,6 +29,8 @@ def can_overflow_stack() -> bool:
 
 
 class FastPickler(pickle.Pickler):
+    """The C pickler, with the conversions and with the tracing pickler's methods."""
+
     def __init__(self, stream: io.BytesIO, converter: Converter) -> None:
         self.reducer_override = converter.reduce  # type: ignore[method-assign]
         self.dispatch_table = converter.dispatch_table
@@ -41,6 +43,19 @@ class FastPickler(pickle.Pickler):
     def reached(self) -> Container[int]:
         return self.memo.copy()
 
+    def alias(self, stand_ins: Iterable[tuple[object, object]]) -> None:
+        """From now on, write each object as a reference to its stand-in, which has been written already."""
+        memo = self.memo.copy()
+        for obj, stand_in in stand_ins:
+            memo[id(obj)] = memo.pop(id(stand_in))[0], obj
+        self.memo = memo
+
+    def forget_from(self, first: object) -> None:
+        """Forget an object that has been written, and all that were written after it."""
+        memo = self.memo.copy()
+        end = memo[id(first)][0]
+        self.memo = {key: entry for key, entry in memo.items() if entry[0] < end}
+
 
 def fast_pickler(stream: io.BytesIO, converter: Converter, persistent_id: PersistentId | None) -> FastPickler:
     if persistent_id is None:
@@ -50,19 +65,30 @@ def fast_pickler(stream: io.BytesIO, converter: Converter, persistent_id: Persis
     return hooked(stream, converter)
 
 
+class NotInherited(NamedTuple):
+    """A piece of the parent's state that is not in a payload."""
+
+    kind: str
+    path: str
+    subject: type | None = None
+    # Whether the project's code may well use it, so that a launch should warn.
+    matters: bool = True
+
+
 @dataclass
 class Payload:
     """The pickles of one pass, and what travels beside them. Nothing has been shared or moved yet."""
 
     converter: Converter
     stream: io.BytesIO = field(default_factory=io.BytesIO)
-    # Where the root's pickle lies in the stream, then each extra's, with a name for the extra.
+    # Where the root's pickle lies in the stream, then each optional step's, with the name to report if it fails.
     segments: list[tuple[range, str]] = field(default_factory=list)
     descriptors: dict[str, io.FileIO] = field(default_factory=dict)
-    # Only after a careful pass: paths, sizes and culprits.
+    # The tracing pickler, if it made this payload. It has the paths, sizes and culprits.
     tracer: TracingPickler | None = None
     # Why the same graph could not go by value, if it goes by names that the receiver may not have.
     doubts: list[PickleFailure] = field(default_factory=list)
+    not_inherited: list[NotInherited] = field(default_factory=list)
 
     @property
     def attachments(self) -> list[Any]:
@@ -81,8 +107,73 @@ class Payload:
             descriptor.close()
 
 
+class Writer:
+    """Writes the pickles of one payload. They share a memo, so an object that several of them hold stays one."""
+
+    def __init__(self, payload: Payload, trace: bool, persistent_id: PersistentId | None = None) -> None:
+        self.payload = payload
+        self.pickler: FastPickler | TracingPickler
+        if trace:
+            self.pickler = payload.tracer = TracingPickler(payload.stream, payload.converter, persistent_id)
+        else:
+            self.pickler = fast_pickler(payload.stream, payload.converter, persistent_id)
+
+    def write_root(self, root: Any) -> None:
+        start = self.payload.stream.tell()
+        self.pickler.write(root)
+        self.payload.segments.insert(0, (range(start, self.payload.stream.tell()), ""))
+
+    def write_extra(self, extra: Extra) -> None:
+        """Write an extra. The C pickler raises if it can't, so that the tracing pickler finds the path."""
+        start = self.payload.stream.tell()
+        if self.pickler.write(extra.step, extra.location, optional=True):
+            self.payload.segments.append((range(start, self.payload.stream.tell()), extra.step.name))
+
+    def try_write(self, step: Any, name: str) -> bool:
+        """Write a step, or leave no trace of it and return False. A step without a name may fail to load silently."""
+        stream, converter, pickler = self.payload.stream, self.payload.converter, self.pickler
+        start, wrapper = stream.tell(), [step]  # a list is memoized before its items
+        growing = (converter.notes, converter.extras, converter.attachments, converter._once)
+        sizes = list(map(len, growing))
+        if isinstance(pickler, TracingPickler):
+            if not (written := pickler.write(wrapper, optional=True)):
+                pickler.left_out.pop()
+        else:
+            try:
+                written = pickler.write(wrapper)
+            except (RecursionError, MemoryError):
+                raise
+            except Exception:
+                written = False
+                pickler.forget_from(wrapper)
+                stream.truncate(stream.seek(start))
+        if written:
+            self.payload.segments.append((range(start, stream.tell()), name))
+            return True
+        for collection, size in zip(growing, sizes, strict=True):
+            while len(collection) > size:
+                collection.popitem() if isinstance(collection, dict) else collection.pop()
+        return False
+
+    def alias(self, stand_ins: Iterable[tuple[object, object]]) -> None:
+        """From now on, write each object as a reference to its stand-in, which has been written already."""
+        if isinstance(self.pickler, FastPickler):
+            self.pickler.alias(stand_ins)
+        else:
+            self.pickler._memo.update({id(obj): self.pickler._memo[id(stand_in)] for obj, stand_in in stand_ins})
+
+
+class State(Protocol):
+    """The parent's state, as `_state.snapshot` offers it."""
+
+    def write(self, packer: Packer, writer: Writer) -> None:
+        """Write the state, with the packer's root and the extras in their place."""
+
+
 @dataclass
 class Packer:
+    """Packs one object graph, in as many passes as that takes."""
+
     root: Any
     destination: Destination
     receiver: ReceiverImports
@@ -90,9 +181,10 @@ class Packer:
     persistent_id: PersistentId | None = None
     to_inheriting_ranks: bool = False
     reductions: dict[int, Any] = field(default_factory=dict)
+    snapshot: State | None = None
 
     def pack(self, trace: bool = False) -> Payload:
-        """Raises nothing for what can't be sent: see the payload's culprits."""
+        """Return the payload. What can't be sent raises nothing, and is among the payload's culprits."""
         with gc_paused():
             if not trace and not can_overflow_stack():
                 with contextlib.suppress(Exception):
@@ -102,8 +194,14 @@ class Packer:
             return self._try_names(payload)
         return payload
 
+    def new_payload(self, stream: io.BytesIO, travelling: set[int] | None = None) -> Payload:
+        converter = Converter(
+            self.destination, self.receiver, find_conversion, travelling, self.to_inheriting_ranks, self.reductions
+        )
+        return Payload(converter, stream)
+
     def _try_names(self, refused: Payload) -> Payload:
-        """Plain pickle would send names here, and the script may well load those modules again."""
+        """Pack again with names, as plain pickle would: the script may well load those modules again."""
         doubting = self.receiver
         self.receiver = ReceiverImports(doubting.script, trusting=True, trusts_main=self.destination.outlives_process)
         payload = self.pack(trace=True)
@@ -116,37 +214,30 @@ class Packer:
         return payload
 
     def _link_weak_references(self, trace: bool) -> Payload:
-        """Whether a weak reference's target travels is known only after a whole pass, so that takes two."""
-        payload, pickler = self._one_pass(trace, travelling=None)
-        targets = payload.converter.weak_targets
+        """Pack, and pack again if there are weak references: only a whole pass shows which targets travel."""
+        writer = self._one_pass(trace, travelling=None)
+        targets = writer.payload.converter.weak_targets
         if not targets:
-            return payload
-        payload.close()
-        reached = pickler.reached()
-        return self._one_pass(trace, {key for key in targets if key in reached})[0]
+            return writer.payload
+        writer.payload.close()
+        reached = writer.pickler.reached()
+        return self._one_pass(trace, {key for key in targets if key in reached}).payload
 
-    def _one_pass(self, trace: bool, travelling: set[int] | None) -> tuple[Payload, FastPickler | TracingPickler]:
-        converter = Converter(
-            self.destination, self.receiver, find_conversion, travelling, self.to_inheriting_ranks, self.reductions
-        )
-        payload = Payload(converter)
-        pickler: FastPickler | TracingPickler
-        if trace:
-            pickler = payload.tracer = TracingPickler(payload.stream, converter, self.persistent_id)
-        else:
-            pickler = fast_pickler(payload.stream, converter, self.persistent_id)
+    def _one_pass(self, trace: bool, travelling: set[int] | None) -> Writer:
+        payload = self.new_payload(io.BytesIO(), travelling)
+        writer = Writer(payload, trace, self.persistent_id)
         try:
             with self._spawning(payload):
-                pickler.write(self.root)
-                payload.segments.append((range(payload.stream.tell()), ""))
-                for step, location in converter.extras if self.with_extras else ():  # the list grows meanwhile
-                    start = payload.stream.tell()
-                    if pickler.write(step, location, optional=True):
-                        payload.segments.append((range(start, payload.stream.tell()), step.name))
+                if self.snapshot is not None:
+                    self.snapshot.write(self, writer)
+                    return writer
+                writer.write_root(self.root)
+                for extra in payload.converter.extras if self.with_extras else ():  # the list grows meanwhile
+                    writer.write_extra(extra)
         except BaseException:
             payload.close()
             raise
-        return payload, pickler
+        return writer
 
     def _spawning(self, payload: Payload) -> contextlib.AbstractContextManager[None]:
         if self.destination is Destination.NESTED:

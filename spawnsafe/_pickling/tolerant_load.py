@@ -1,103 +1,110 @@
-"""Loading that goes on after an error: past an extra that fails, or through a whole trial."""
+"""Loading that goes on after an error: past an optional step that fails, or through a whole dry run."""
 
 from __future__ import annotations
 
-import contextlib
-import io
+import functools
 import mmap
 import pickle
 import pickletools
-import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from spawnsafe._pickling.load import Segments
 from spawnsafe._upstream import python_internals
 
-_MAKE_AN_OBJECT = pickle.REDUCE + pickle.NEWOBJ + pickle.STACK_GLOBAL + pickle.FROZENSET
-_FILL_AN_OBJECT = pickle.BUILD + pickle.SETITEMS + pickle.APPENDS + pickle.ADDITEMS
+# How many operands each opcode takes from the stack. None stands for all since the last mark.
+_MAKES_AN_OBJECT = {
+    **dict.fromkeys((pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL, pickle.TUPLE2), 2),
+    **dict.fromkeys((pickle.NEWOBJ_EX, pickle.TUPLE3), 3),
+    **dict.fromkeys((pickle.TUPLE, pickle.FROZENSET), None),
+    pickle.TUPLE1: 1,
+}
+_FILLS_AN_OBJECT = {
+    # POP ends a call that sets the state of the object below it.
+    **dict.fromkeys((pickle.BUILD, pickle.APPEND, pickle.POP), 1),
+    **dict.fromkeys((pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS), None),
+    pickle.SETITEM: 2,
+}
 
 
-class _Broken:
-    """Takes the place of an object that failed to load, and accepts whatever pickle does to it next."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-
-    def __call__(self, *args: Any, **kwargs: Any) -> _Broken:
-        return self
-
-    def __setstate__(self, state: Any) -> None: ...
-
-    def __setitem__(self, key: Any, value: Any) -> None: ...
-
-    def extend(self, items: Any) -> None: ...
+class _Failure(NamedTuple):
+    position: int  # in the stream, after the opcode
+    error: Exception
 
 
-class _MemoWithGaps(dict[int, Any]):
-    def __getitem__(self, index: int) -> Any:
-        if (value := super().__getitem__(index)) is _Broken:
-            raise KeyError(index)
-        return value
+class _Loader:
+    """Loads pickles in Python. An object that fails breaks the objects that hold it, and no others."""
+
+    def __init__(self, stream: mmap.mmap, memo: dict[int, Any]) -> None:
+        self.failures: list[_Failure] = []
+        self._stream = stream
+        self._broken: dict[int, tuple[object, _Failure]] = {}
+        self._unpickler = unpickler = python_internals.PythonUnpickler(stream)
+        unpickler.memo, unpickler.dispatch = memo, dict(unpickler.dispatch)
+        unpickler.dispatch[pickle.FRAME[0]] = lambda _: stream.read(8)  # unframed, the position is exact
+        for opcode, count in (_MAKES_AN_OBJECT | _FILLS_AN_OBJECT).items():
+            action = unpickler.dispatch[opcode[0]]
+            unpickler.dispatch[opcode[0]] = functools.partial(self._run, action, count, opcode in _FILLS_AN_OBJECT)
+
+    def load(self) -> tuple[Any, _Failure | None]:
+        """Load the next pickle. Return its object, and the failure that broke the object if one did."""
+        obj = self._unpickler.load()
+        return obj, self._cause([obj])
+
+    def _cause(self, objects: list[Any]) -> _Failure | None:
+        return next((self._broken[id(obj)][1] for obj in objects if id(obj) in self._broken), None)
+
+    def _run(self, action: Callable[[Any], None], count: int | None, fills: bool, unpickler: Any) -> None:
+        stack, marks = unpickler.stack, len(unpickler.metastack)
+        if not stack:  # an empty batch, or a POP that takes a mark
+            return action(unpickler)
+        below, height = (stack, len(stack) - count) if count else (unpickler.metastack[-1], None)
+        height = len(below) if height is None else height
+        target = below[height - 1 : height] if fills else []
+        failure = self._cause([*target, *stack[-(count or 0) :]]) if self._broken else None
+        if failure is None:
+            try:
+                return action(unpickler)
+            except Exception as error:
+                self.failures.append(failure := _Failure(self._stream.tell(), error))
+        if count is None and len(unpickler.metastack) == marks:
+            unpickler.pop_mark()
+        below[height:] = [] if fills else [object()]
+        for obj in target if fills else below[-1:]:
+            self._broken.setdefault(id(obj), (obj, failure))
+        return None
 
 
-def load_other_extras(stream: mmap.mmap, spans: list[range], failed: int, loaded: dict[int, Any]) -> list[int]:
-    """Return the pickles that fail, from `failed` on. They share one memo, so one that needs a lost object does too."""
-    left_out, memoized, memo = [], 0, _MemoWithGaps(loaded)
-    for index, span in enumerate(spans):
-        data = stream[span.start : span.stop]
-        first, memoized = memoized, memoized + sum(op.name == "MEMOIZE" for op, _, _ in pickletools.genops(data))
-        if index < failed:
-            continue
-        unpickler = python_internals.PythonUnpickler(io.BytesIO(data))
-        unpickler.memo = memo
-        with contextlib.suppress(Exception):
-            if index > failed:
-                unpickler.load()
-                continue
-        _keep_only_names(data, first, memo)
-        left_out.append(index)
-    return left_out
-
-
-def _keep_only_names(data: bytes, index: int, memo: dict[int, Any]) -> None:
-    """Fill a failed pickle's part of the memo. Its objects may be half built; its strings and globals are sound."""
-    pushed: list[Any] = []
-    for op, argument, _ in pickletools.genops(data):
-        if op.name == "MEMOIZE":
-            memo[index], index = pushed[-1], index + 1
-        elif "BINUNICODE" in op.name or "BINBYTES" in op.name:
-            pushed.append(argument)
-        elif op.name.endswith("BINGET"):
-            pushed.append(memo.get(argument or 0))
-        elif op.name != "FRAME":
-            pushed.append(_Broken)
-            if op.name == "STACK_GLOBAL":
-                with contextlib.suppress(Exception):
-                    pushed[-1] = pkgutil.resolve_name(":".join(pushed[-3:-1]))
+def load_rest(
+    stream: mmap.mmap, segments: Segments, start: int, memo: dict[int, Any], root: Any
+) -> tuple[Any, list[str]]:
+    """Finish `load.load` from `start`, where a step has failed. Only a broken root raises."""
+    memoized = sum(
+        opcode.name == "MEMOIZE"
+        for span, _ in segments
+        if span.start < start
+        for opcode, _, _ in pickletools.genops(stream[span.start : span.stop])
+    )
+    loader = _Loader(stream, {index: obj for index, obj in memo.items() if index < memoized})
+    names, failed = {span.start: name for span, name in segments}, []
+    stream.seek(start)
+    while (position := stream.tell()) in names:
+        obj, failure = loader.load()
+        if position == segments[0][0].start:
+            if failure:
+                raise failure.error
+            root = obj
+        elif failure and names[position]:
+            failed.append(names[position])
+    return root, list(dict.fromkeys(failed))
 
 
 def find_failures(stream: mmap.mmap, root: range) -> list[tuple[int, Exception]]:
-    """Load the root without stopping at errors. Return each with the position after its opcode."""
-    failures: list[tuple[int, Exception]] = []
-    body = io.BytesIO(stream[root.start : root.stop])
-
-    def tolerant(opcode: int, action: Callable[[Any], None]) -> Callable[[Any], None]:
-        def run(unpickler: Any) -> None:
-            try:
-                action(unpickler)
-            except Exception as error:
-                failures.append((body.tell(), error))
-                if opcode == pickle.REDUCE[0]:
-                    unpickler.stack.pop()
-                if opcode in _MAKE_AN_OBJECT:
-                    unpickler.stack.append(_Broken if opcode == pickle.STACK_GLOBAL[0] else _Broken())
-
-        return run
-
-    unpickler = python_internals.PythonUnpickler(body)
-    unpickler.dispatch = {
-        opcode: tolerant(opcode, action) if opcode in _MAKE_AN_OBJECT + _FILL_AN_OBJECT else action
-        for opcode, action in unpickler.dispatch.items()
-    }
-    unpickler.dispatch[pickle.FRAME[0]] = lambda _: body.read(8)  # unframed, the position is exact
-    unpickler.load()
-    return failures
+    """Load all up to the end of the root. Return the errors that break it, each with the position after its opcode."""
+    stream.seek(0)
+    loader = _Loader(stream, {})
+    while stream.tell() < root.start:
+        loader.load()
+    loader.failures.clear()
+    _, cause = loader.load()
+    return list(loader.failures or filter(None, [cause]))

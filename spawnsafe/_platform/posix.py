@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import fcntl
 import hashlib
 import os
 import re
@@ -305,6 +306,11 @@ def anonymous_file() -> IO[bytes]:
     with contextlib.suppress(AttributeError, OSError):
         return open(os.memfd_create("spawnsafe"), "w+b")
     return tempfile.TemporaryFile()
+
+
+def set_append_mode(fd: int, path: str) -> None:
+    """Make each write to an open file go to its end."""
+    fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def temp_folders() -> list[str]:

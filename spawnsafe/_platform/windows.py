@@ -234,6 +234,12 @@ def anonymous_file() -> IO[bytes]:
     return open(path, "x+b", opener=lambda name, flags: os.open(name, flags | os.O_TEMPORARY | os.O_SHORT_LIVED))
 
 
+def set_append_mode(fd: int, path: str) -> None:
+    """Make each write to an open file go to its end."""
+    with open(path, "ab", buffering=0) as appending:
+        os.dup2(appending.fileno(), fd, inheritable=False)
+
+
 def temp_folders() -> list[str]:
     return [tempfile.gettempdir()]
 

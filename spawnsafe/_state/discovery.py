@@ -1,0 +1,393 @@
+"""Walks the project's modules and classes, and lists the steps that would give a child their contents.
+
+Nothing records what the import made, so every field is sent, changed or not. The walk goes on into small containers,
+the project's own instances and its functions, which are filled in place, field by field. Any other value is copied
+whole, or not at all.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import linecache
+import random
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling import registry
+from spawnsafe._pickling.converter import Call, Converter
+from spawnsafe._pickling.inspection import definer, instance_dict, namespace_of, native_base, pickles_itself
+from spawnsafe._pickling.pack import NotInherited
+from spawnsafe._pickling.reducers.modules import globals_for
+from spawnsafe._state import fields
+from spawnsafe._state.fields import Kind
+from spawnsafe._state.project import ATOMS, Libraries, Project, is_dunder, unwrap_descriptor
+from spawnsafe._upstream import python_internals
+
+# Larger or deeper containers are filled in one step, by the C pickler.
+_MAX_FIELDS = 200
+_MAX_DEPTH = 6
+_MAX_NESTED_TWINS = 2000
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_SEQUENCES = (list, set, collections.deque)
+_LOCKS = {type(threading.Lock()): _rebuild.lock, type(threading.RLock()): _rebuild.rlock}
+# Code that uses one of these may read a global without naming it.
+_DYNAMIC_LOOKUPS = frozenset({"globals", "eval", "exec", "__main__", "__globals__", "f_globals"})
+
+
+class Step(NamedTuple):
+    """A call that sets something in the child, and may fail without harm to the others."""
+
+    call: Call
+    path: str
+    value: Any = None
+    # The name by which code would reach the value.
+    name: str | None = None
+    # The container or instance that stays incomplete if the step fails.
+    holder: object = None
+    # A failure is no loss if the child's import has made the same thing.
+    silent: bool = False
+
+
+class Owner(NamedTuple):
+    """An object whose fields of one kind are being visited."""
+
+    # What loads as the child's object: once to be filled, and once to look for twins in it.
+    target: Any
+    source: Any
+    kind: Kind
+    path: str
+    # The module and the prefix of the qualified names, if functions are defined here.
+    scope: tuple[dict[str, Any], str] | None = None
+    name: str | None = None
+    depth: int = 0
+    holder: object = None
+
+    def path_of(self, key: Any) -> str:
+        if self.kind == "cell":
+            return f"{self.path}<closure variable {key}>"
+        if self.kind == "attribute" or self.scope:
+            return f"{self.path}.{key}"
+        return f"{self.path}[{key!r}]" if type(key) in (str, int) else f"{self.path}[<{type(key).__name__}>]"
+
+
+@dataclass
+class Plan:
+    # Each object that has a twin, with the call that finds the twin, by the object's id.
+    twins: dict[int, tuple[object, Call]] = field(default_factory=dict)
+    # Numbers, strings and twins come first, because loading a copy may run code that reads them.
+    simple: list[Step] = field(default_factory=list)
+    copies: list[Step] = field(default_factory=list)
+    last: list[Step] = field(default_factory=list)
+    # The script's globals that no known code reads. They are sent only if they are small.
+    unread: list[Step] = field(default_factory=list)
+    not_inherited: list[NotInherited] = field(default_factory=list)
+    names_used: set[str] = field(default_factory=set)
+
+
+def generator_types() -> tuple[type, ...]:
+    """Return the classes of random generators in the libraries that are loaded."""
+    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    return (
+        random.Random,
+        *([numpy.Generator, numpy.RandomState] if numpy else []),
+        *([torch.Generator] if torch else []),
+    )
+
+
+def is_simple(value: Any) -> bool:
+    return type(value) in ATOMS or (type(value) is tuple and len(value) < 20 and all(map(is_simple, value)))
+
+
+def state_of_module(namespace: dict[str, Any]) -> dict[str, Any]:
+    """Return a module's globals, without Python's own and IPython's."""
+    shell = getattr(namespace.get("get_ipython"), "__self__", None)
+    hidden = getattr(shell, "user_ns_hidden", {})
+    return {
+        name: value
+        for name, value in list(namespace.items())
+        if not is_dunder(name) and name.isidentifier() and hidden.get(name, fields.ABSENT) is not value
+    }
+
+
+def state_of_class(cls: type, project: Project) -> dict[str, Any]:
+    """Return a class's attributes, without those that Python or a library's metaclass keeps there."""
+    found = {}
+    for name, value in list(vars(cls).items()):
+        if is_dunder(name) or name.startswith("_abc_") or isinstance(cls, enum.EnumMeta):
+            wanted = not isinstance(value, type) and project.owns(value)
+        else:
+            is_code = callable(unwrap_descriptor(value))
+            wanted = is_code or not definer(type(value), "__get__") or project.owns(type(value))
+        if wanted:
+            found[name] = value
+    return found
+
+
+def modules_to_send(project: Project) -> dict[str, dict[str, Any]]:
+    """Return the project's modules, except those that are being imported and test files that are not running."""
+    running, frame = set(), sys._getframe()
+    while frame := frame.f_back:  # type: ignore[assignment]
+        running.add(frame.f_globals.get("__name__"))
+    found = {}
+    for name, namespace in project.modules.items():
+        last = name.rpartition(".")[2]
+        idle_test = "@pytest_ar" in namespace and last != "conftest" and name not in running
+        if not idle_test and not getattr(namespace.get("__spec__"), "_initializing", False):
+            found[name] = namespace
+    return found
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """Yield the names and the short strings by which a function could reach a global or an attribute."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from names_in(constant)
+        elif type(constant) is str and len(constant) < 80:
+            yield constant
+
+
+class Discovery:
+    def __init__(self, project: Project, libraries: Libraries, converter: Converter, continues_streams: bool) -> None:
+        self.plan = Plan()
+        self._project, self._libraries, self._converter = project, libraries, converter
+        self._receiver = converter.receiver
+        self._kept_types = () if continues_streams else generator_types()
+        self._claimed: dict[int, object] = {}  # stays empty here; the child's copy lists the twins that are taken
+        self._classes: set[int] = set()
+        self._fillable: dict[type, bool] = {}
+        self._pending: collections.deque[tuple[Owner, dict[Any, Any]]] = collections.deque()
+
+    def run(self) -> Plan:
+        script_only: list[tuple[Owner, str, Any]] = []
+        for name, namespace in modules_to_send(self._project).items():
+            script_only += self._add_module(name, namespace)
+        for patch in self._libraries.patches:
+            self._add_patch(*patch)
+        self._drain()
+        # Until now it was not known which names the project's code reads.
+        for _, _, value in script_only if self._receiver.script else ():
+            self._note_names(value)
+        dynamic = not _DYNAMIC_LOOKUPS.isdisjoint(self.plan.names_used)
+        for owner, name, value in script_only:
+            is_code = isinstance(value, type | types.FunctionType)
+            if owner.source is not None and (dynamic or is_code or name in self.plan.names_used):
+                self._visit(owner._replace(source=None), {name: value})
+            else:
+                self._visit(owner._replace(source=None), {name: value}, self.plan.unread)
+        self._drain()
+        return self.plan
+
+    def _drain(self) -> None:
+        while self._pending:  # breadth first, so that an object's twin is looked for at its shortest path
+            self._visit(*self._pending.popleft())
+
+    def _add_module(self, name: str, namespace: dict[str, Any]) -> list[tuple[Owner, str, Any]]:
+        """Queue a module's globals. Return those that the child's import does not bind."""
+        values = state_of_module(namespace)
+        if not self._receiver.can_import_module(name):  # the code that is sent brings the globals that it reads
+            home = Call(_rebuild.namespace, globals_for(namespace, self._converter)[0])
+            owner = Owner(home, None, "item", name, (namespace, ""))
+            return [(owner, *item) for item in values.items()] if name == "__main__" else []
+        target, source = Call(fields.module_globals, name), Call(fields.optional_globals, name)
+        owner = Owner(target, source, "item", name, (namespace, ""))
+        script, unbound = self._receiver.script, []
+        if name != "__main__":
+            self.plan.last.append(Step(Call(fields.keep_only, target, "item", list(namespace), True), name))
+        elif script is not None:
+            unbound = [(owner, key, values.pop(key)) for key in list(values) if not script.binds(key)]
+        self._pending.append((owner, values))
+        return unbound
+
+    def _add_patch(self, module: str, cls: type | None, name: str, value: Any) -> None:
+        if not self._receiver.can_import_module(module):
+            return
+        if cls is None:
+            owner = Owner(Call(fields.module_globals, module), Call(fields.optional_globals, module), "item", module)
+        else:
+            owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}")
+        self.plan.names_used.add(name)  # by the library
+        self._note_names(value)
+        self._pending.append((owner._replace(scope=({}, "")), {name: value}))
+
+    def _add_class(self, cls: type) -> None:
+        if id(cls) not in self._classes:
+            self._classes.add(id(cls))
+            module = "__main__" if cls.__module__ in _rebuild.MAIN_NAMES else cls.__module__
+            scope = self._project.modules[module], f"{cls.__qualname__}."
+            owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}", scope)
+            self._pending.append((owner, state_of_class(cls, self._project)))
+            self.plan.last.append(Step(Call(fields.keep_only, cls, "attribute", list(vars(cls)), True), owner.path))
+
+    def _note_names(self, value: Any) -> None:
+        members = list(vars(value).values()) if isinstance(value, type) and self._project.owns(value) else [value]
+        for member in members:
+            for layer in fields.layers_of(member):
+                if type(layer) is types.FunctionType and self._project.owns(layer):
+                    self.plan.names_used.update(names_in(layer.__code__))
+
+    def _visit(self, owner: Owner, values: dict[Any, Any], copies: list[Step] | None = None) -> None:
+        """List the steps for some of an owner's fields."""
+        simple, defaults = {}, {}
+        for key, value in values.items():
+            if is_simple(value) or id(value) in self.plan.twins:
+                simple[key] = value
+            elif owner.scope and self._is_plain_definition(owner, key, value):
+                function = unwrap_descriptor(value)
+                self.plan.names_used.update(names_in(function.__code__))
+                if function.__defaults__ or function.__kwdefaults__:
+                    defaults[key] = function.__defaults__, function.__kwdefaults__
+            elif (step := self._step_for(owner, key, value)) is None:
+                simple[key] = value
+            else:
+                (self.plan.copies if copies is None else copies).append(step)
+        if defaults:
+            self.plan.simple.append(Step(Call(fields.set_defaults, owner.target, owner.kind, defaults), owner.path))
+        if simple:
+            self.plan.simple.append(Step(Call(fields.put_all, owner.target, owner.kind, simple), owner.path))
+
+    def _step_for(self, owner: Owner, key: Any, value: Any) -> Step | None:
+        """Return the step that sends one field, or None if the value now has a twin."""
+        place, path, cls = (owner.target, owner.kind, key), owner.path_of(key), type(value)
+        step = Step(Call(fields.put, *place, value), path, value, owner.name or str(key), owner.holder)
+        if issubclass(cls, types.ModuleType):
+            return step._replace(silent=True)
+        if issubclass(cls, type):
+            if self._receiver.can_import(value):
+                if self._project.owns(value):
+                    self._add_class(value)
+            elif owner.source is not None and not self._receiver.is_guarded(value):
+                self._note_names(value)  # a factory made this class, probably during the import
+                return step._replace(call=Call(fields.put_unless_alike, place, fields.describe_layers(value), value))
+            return step
+        if cls is types.FunctionType or callable(unwrap_descriptor(value)):
+            self._note_names(value)
+            if (special := self._step_for_callable(owner, key, step)) is not None:
+                return special
+        if not self._project.owns(cls) and (names := self._libraries.objects.get(id(value))):
+            if same_name := [name for name in names if name[1] == key]:
+                return step._replace(call=Call(fields.put_library_global, place, *same_name[0], cls.__qualname__))
+            return step._replace(call=Call(fields.put_unless_library_global, place, names, value), silent=True)
+        return None if owner.source is not None and self._add_twin(owner, key, step) else step
+
+    def _is_plain_definition(self, owner: Owner, key: str, value: Any) -> bool:
+        """Whether the value is a function that the import defines at this place, with nothing of its own to send."""
+        function = unwrap_descriptor(value)
+        return (
+            self._is_defined_here(owner, key, function)
+            and not vars(function).keys() - {"__isabstractmethod__"}
+            and function.__code__.co_freevars in ((), ("__class__",))
+            and is_simple(function.__defaults__)
+            and all(map(is_simple, (function.__kwdefaults__ or {}).values()))
+        )
+
+    def _is_defined_here(self, owner: Owner, key: str, function: Any) -> bool:
+        if type(function) is not types.FunctionType or owner.scope is None or owner.source is None:
+            return False
+        namespace, prefix = owner.scope
+        name = function.__code__.co_name
+        is_named_so = key == name or (name.startswith("__") and key.endswith(name))  # a private name is mangled
+        here = function.__globals__ is namespace and is_named_so and function.__qualname__ == prefix + name
+        return here and not self._receiver.is_guarded(function)
+
+    def _step_for_callable(self, owner: Owner, key: Any, step: Step) -> Step | None:
+        """Return the step for a callable that pickle would send by a name that may mean another one in the child."""
+        layers = fields.layers_of(step.value)
+        outer, described = layers[0], fields.describe_layers(step.value)
+        place = (owner.target, owner.kind, key)
+        is_function, is_own = type(outer) is types.FunctionType, self._project.owns(outer)
+        if id(outer) in self.plan.twins:
+            return step
+        if type(outer) is python_internals.lru_cache_type() and is_own and outer.cache_info().currsize:
+            self.plan.not_inherited.append(NotInherited("cached-results", step.path, matters=False))
+        held = [] if is_function or self._project.owns(type(outer)) else instance_dict(outer).values()
+        defined = next((each for each in (layers[-1], *held) if self._is_defined_here(owner, key, each)), None)
+        if defined is not None and not (is_function and is_own) and (not is_function or _is_decorated(defined)):
+            if self._is_fillable(type(outer)):
+                return None
+            return step._replace(call=Call(fields.expect, place, described))  # a library's decorator made it
+        if not is_function or self._receiver.is_guarded(outer):
+            return None
+        borrows_name = (outer.__code__.co_name, outer.__globals__.get("__name__")) != (outer.__name__, outer.__module__)
+        if defined is not None or (is_own and borrows_name and self._receiver.can_import(outer)):
+            home = globals_for(outer.__globals__, self._converter)[0]
+            names = outer.__module__, outer.__name__, outer.__qualname__, outer.__doc__
+            find = Call(fields.twin_function, (owner.source, owner.kind, key), described, home, outer.__code__, names)
+            self.plan.twins[id(outer)] = outer, find
+            for kind in ("cell", "attribute"):
+                inner = Owner(outer, find, kind, step.path, None, step.name, owner.depth + 1)
+                self._pending.append((inner, fields.read(outer, kind)))
+            return step
+        if owner.source is not None and type(owner.target) is types.FunctionType:
+            # The twin's inner functions share its closure variables, and copies would not.
+            return step._replace(call=Call(fields.put_unless_alike, place, described, step.value), silent=True)
+        return None
+
+    def _add_twin(self, owner: Owner, key: Any, step: Step) -> bool:
+        """Give the step's value a twin if it can have one, and queue its contents."""
+        value, cls, place = step.value, type(step.value), (owner.source, owner.kind, key)
+        if cls in _LOCKS or (issubclass(cls, self._kept_types) and cls is not random.SystemRandom):
+            new = Call(_LOCKS[cls]) if cls in _LOCKS else copy.deepcopy(value)
+            self.plan.twins[id(value)] = value, Call(fields.twin_or, self._claimed, place, new)
+            if cls in _LOCKS:
+                self.plan.not_inherited.append(NotInherited("own-lock", step.path, cls, matters=False))
+            return True
+        too_many = owner.depth and len(self.plan.twins) > _MAX_NESTED_TWINS
+        if too_many or owner.depth > _MAX_DEPTH or not self._is_fillable(cls) or instance_dict(value) is value:
+            return False
+        base = native_base(cls)
+        if base is collections.deque and value.maxlen is not None:
+            return False
+        find = Call(fields.twin, self._claimed, place, cls)
+        self.plan.twins[id(value)] = value, find
+        inner = Owner(value, find, "attribute", step.path, None, step.name, owner.depth + 1, value)
+        if cls not in (dict, *_SEQUENCES, object):
+            self._add_fields(inner)
+        if base in _DICTS and len(value) <= _MAX_FIELDS and all(map(self._is_portable_key, dict.keys(value))):
+            self._add_fields(inner._replace(kind="item"))
+        elif base in (*_DICTS, *_SEQUENCES):
+            contents = fields.read(value, "item") if base in _DICTS else list(base.__iter__(value))  # type: ignore[attr-defined]
+            self.plan.copies.append(step._replace(call=Call(fields.fill, value, contents), holder=value))
+        return True
+
+    def _add_fields(self, owner: Owner) -> None:
+        values = fields.read(owner.target, owner.kind)
+        self._pending.append((owner, values))
+        self.plan.last.append(Step(Call(fields.keep_only, owner.target, owner.kind, list(values), False), owner.path))
+
+    def _is_portable_key(self, key: Any) -> bool:
+        return is_simple(key) or (isinstance(key, type) and self._receiver.can_import(key))
+
+    def _is_fillable(self, cls: type) -> bool:
+        """Whether instances are plain data: containers, or the project's own with no library's workings inside."""
+        if cls not in self._fillable:
+            base = native_base(cls)
+            plain = (object, types.SimpleNamespace, *_DICTS, *_SEQUENCES)
+            bases = [each for each in cls.__mro__ if each not in base.__mro__]
+            foreign = [each for each in bases if not self._project.owns(each)]
+            self._fillable[cls] = (
+                base in plain
+                and not pickles_itself(cls, base, ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"))
+                and not any(vars(each).get(name) for each in bases for name in ("__hash__", "__del__"))
+                and (cls not in foreign or cls is namespace_of(sys.modules.get("argparse")).get("Namespace"))
+                and not any("__init__" in vars(each) and each.__module__ not in _PLAIN_BASES for each in foreign)
+                and self._receiver.can_import(cls)
+                and registry.find(cls, self._converter) is None
+            )
+        return self._fillable[cls]
+
+
+# The modules whose base classes have an `__init__` but keep no workings in an instance.
+_PLAIN_BASES = ("argparse", "typing")
+
+
+def _is_decorated(function: types.FunctionType) -> bool:
+    code = function.__code__
+    return not linecache.getline(code.co_filename, code.co_firstlineno).lstrip().startswith(("def ", "async "))

@@ -1,0 +1,255 @@
+"""Reads and writes the fields of modules, classes, functions, instances and containers in place.
+
+The parent's steps call these functions in the child. An object's twin is the object that the child's own import
+has made at the same place; filling the twin keeps every reference to it valid.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import gc
+import importlib
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling.inspection import instance_dict, namespace_of, native_base, slots
+from spawnsafe._state.project import is_dunder, is_own_globals, unwrap_descriptor
+
+# A field is an item of a dictionary (a module's globals too), an attribute, or a variable in a function's closure.
+Kind = Literal["item", "attribute", "cell"]
+Place = tuple[Any, Kind, Any]
+ABSENT: Any = object()
+_FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__")
+
+
+def read(owner: Any, kind: Kind) -> dict[Any, Any]:
+    """Return a copy of the owner's fields of one kind, without running any of its code."""
+    if kind == "item":
+        return dict(_dict_type(owner).items(owner))
+    if kind == "cell":
+        values = {}
+        for name, cell in _cells(owner).items():
+            with contextlib.suppress(ValueError):
+                values[name] = cell.cell_contents
+        return values
+    if type(owner) is types.FunctionType:
+        return {**{name: getattr(owner, name) for name in _FUNCTION_FIELDS}, **vars(owner)}
+    if isinstance(owner, type):
+        return dict(vars(owner))
+    factory = {"default_factory": owner.default_factory} if issubclass(type(owner), collections.defaultdict) else {}
+    return {**instance_dict(owner), **slots(owner), **factory}
+
+
+def get(owner: Any, kind: Kind, key: Any) -> Any:
+    """Return one field, or ABSENT."""
+    if owner is None:
+        return ABSENT
+    return dict.get(owner, key, ABSENT) if kind == "item" else read(owner, kind).get(key, ABSENT)
+
+
+def put(owner: Any, kind: Kind, key: Any, value: Any) -> None:
+    if kind == "item":
+        _dict_type(owner).__setitem__(owner, key, value)
+        # multiprocessing makes `__main__` a copy of the script's globals.
+        if dict.get(owner, "__name__") == "__mp_main__" and owner is _rebuild.imported_globals("__main__"):
+            vars(sys.modules["__main__"])[key] = value
+    elif kind == "cell":
+        _cells(owner)[key].cell_contents = value
+    elif isinstance(owner, type):
+        if vars(owner).get(key, ABSENT) is not value:
+            type.__setattr__(owner, key, value)
+    elif _is_slot(owner, key):
+        object.__setattr__(owner, key, value)
+    else:
+        instance_dict(owner)[key] = value
+
+
+def put_all(owner: Any, kind: Kind, values: Mapping[Any, Any]) -> None:
+    for key, value in values.items():
+        put(owner, kind, key, value)
+
+
+def keep_only(owner: Any, kind: Kind, keys: list[Any], is_namespace: bool) -> None:
+    """Remove the fields that the parent lacks, and put a dictionary's items in the parent's order."""
+    present, wanted = read(owner, kind), set(keys)
+    if kind == "item" and not is_namespace:
+        if list(present) != keys:
+            fill(owner, {key: present[key] for key in keys if key in present})
+        return
+    for key in present.keys() - wanted:
+        if is_namespace and (is_dunder(key) or key.startswith("_abc_") or namespace_of(present[key])):
+            continue
+        if kind == "item":
+            del owner[key]
+        else:
+            (type if isinstance(owner, type) else object).__delattr__(owner, key)  # type: ignore[attr-defined]
+
+
+def fill(container: Any, contents: Any) -> None:
+    """Replace all that a dictionary, list, set or deque holds."""
+    base: Any = _dict_type(container) if isinstance(contents, dict) else native_base(type(container))
+    base.clear(container)
+    if base is collections.OrderedDict:
+        put_all(container, "item", contents)
+    else:
+        (base.update if base in (dict, set) else base.extend)(container, contents)
+
+
+def set_defaults(owner: Any, kind: Kind, defaults: dict[str, tuple[Any, Any]]) -> None:
+    """Give the functions of a module or class the parent's default arguments."""
+    present = read(owner, kind)
+    for name, values in defaults.items():
+        if type(function := unwrap_descriptor(present.get(name))) is types.FunctionType:
+            function.__defaults__, function.__kwdefaults__ = values
+
+
+def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _dict_type(owner: Any) -> Any:
+    return collections.OrderedDict if issubclass(type(owner), collections.OrderedDict) else dict
+
+
+def _is_slot(owner: Any, name: str) -> bool:
+    found = next((vars(base)[name] for base in type(owner).__mro__ if name in vars(base)), None)
+    return type(found) in (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+# --- Twins ---
+
+
+def module_globals(name: str) -> dict[str, Any]:
+    """Import a module that the parent has, and return its globals."""
+    try:
+        return _rebuild.imported_globals(name)
+    except SystemExit as error:
+        raise ImportError(f"importing {name} exits") from error
+
+
+def optional_globals(name: str) -> dict[str, Any] | None:
+    """Return `module_globals`, or None if the import fails. The search for a twin must never fail."""
+    try:
+        return module_globals(name)
+    except Exception:
+        return None
+
+
+def twin(claimed: dict[int, object], place: Place, cls: type) -> Any:
+    """Return the twin at a place, or an empty instance if there is none that is free to be filled."""
+    found = get(*place)
+    if type(found) is not cls or id(found) in claimed or _is_from_library(found, place):
+        found = native_base(cls).__new__(cls)
+    return claimed.setdefault(id(found), found)
+
+
+def twin_or(claimed: dict[int, object], place: Place, new: Any) -> Any:
+    """Return the twin at a place as the import left it, or `new` if there is none."""
+    found = get(*place)
+    found = found if type(found) is type(new) and id(found) not in claimed else new
+    return claimed.setdefault(id(found), found)
+
+
+def twin_function(place: Place, layers: list[Any], home: _rebuild.Home, code: types.CodeType, names: Any) -> Any:
+    """Return the wrapper at a place if it is built like the parent's, or else an empty function with its code."""
+    found = unwrap_descriptor(get(*place))
+    if type(found) is not types.FunctionType or describe_layers(found) != layers:
+        cells = tuple(types.CellType() for _ in code.co_freevars)
+        found = types.FunctionType(code, _rebuild.namespace(home), None, None, cells)
+        found.__module__, found.__name__, found.__qualname__, found.__doc__ = names
+    return found
+
+
+def _is_from_library(found: object, place: Place) -> bool:
+    """Whether a global is a library's own object, under a name to which the parent has since given another."""
+    owner, kind, key = place
+    if kind != "item" or "__builtins__" not in owner:
+        return False
+    holders = [names for names in map(namespace_of, list(sys.modules.values())) if names.get(key) is found]
+    imported = [names for names in map(namespace_of, owner.values()) if names]
+    holders += [names for names in imported if id(found) in map(id, names.values())]
+    return is_own_globals(owner) and not all(map(is_own_globals, holders))
+
+
+# --- Values that the child's import may have made better than a copy would be ---
+
+
+def layers_of(value: Any) -> list[Any]:
+    """Return a function with all that it wraps, outermost first."""
+    layers = [unwrap_descriptor(value)]
+    while len(layers) < 20 and not isinstance(layers[-1], type):
+        if not callable(inner := instance_dict(layers[-1]).get("__wrapped__")):
+            break
+        layers.append(unwrap_descriptor(inner))
+    return layers
+
+
+def describe_layers(value: Any) -> list[Any]:
+    """Describe how a function or class is built, in words that two processes can compare."""
+    return [
+        (layer.__code__.co_name, layer.__code__.co_firstlineno, layer.__code__.co_code)
+        if type(layer) is types.FunctionType
+        else (layer if isinstance(layer, type) else type(layer)).__qualname__
+        for layer in layers_of(value)
+    ]
+
+
+def expect(place: Place, layers: list[Any]) -> None:
+    """Raise unless the import has built the value at a place as the parent's is built."""
+    if describe_layers(get(*place)) != layers:
+        raise LookupError("the parent has wrapped this function since it was imported")
+
+
+def put_unless_alike(place: Place, layers: list[Any], value: Any) -> None:
+    if (found := get(*place)) is ABSENT or describe_layers(found) != layers:
+        put(*place, value)
+
+
+def put_library_global(place: Place, module: str, name: str, type_name: str) -> None:
+    value = _rebuild.imported_global(module, name)
+    if type(value).__qualname__ != type_name:
+        raise LookupError("the parent has replaced this global of a library")
+    put(*place, value)
+
+
+def put_unless_library_global(place: Place, names: Iterable[tuple[str, str]], value: Any) -> None:
+    found = get(*place)
+    held = (namespace_of(sys.modules.get(module)).get(name) for module, name in names)
+    if type(found) is not type(value) or not any(found is each for each in held):
+        put(*place, value)
+
+
+def original(module: str, qualname: str, layers: list[Any]) -> Any:
+    """Return a library's own function or class, even if the project has put another in its place."""
+    found: Any = importlib.import_module(module)
+    for name in qualname.split("."):
+        found = unwrap_descriptor(vars(found).get(name))
+
+    def is_it(obj: Any) -> bool:
+        is_code = type(obj) in (types.FunctionType, types.BuiltinFunctionType) or issubclass(type(obj), type)
+        return is_code and (obj.__qualname__, obj.__module__) == (qualname, module) and describe_layers(obj) == layers
+
+    if is_it(found):
+        return found
+    gc.unfreeze()  # the collector does not list frozen objects
+    return next(filter(is_it, gc.get_objects()))
+
+
+def private_storage(buffer: Any) -> Any:
+    """Return a storage on a copy-on-write buffer. A small one is copied, so that it can be resized."""
+    import torch
+
+    if not len(buffer):
+        return torch.UntypedStorage(0)
+    data = torch.frombuffer(buffer, dtype=torch.uint8)
+    return (data.clone() if len(buffer) < 1 << 20 else data).untyped_storage()
+
+
+def never_finalize(objects: list[Any]) -> None:
+    """Keep `__del__` from running on copies, as under fork: what it would release belongs to the parent."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))

@@ -1,0 +1,217 @@
+"""The fixed lists: Python's settings, torch's, and the global random streams. Reading them starts no device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+
+class Captured(NamedTuple):
+    restore: Callable[[Any], object]
+    value: Any
+
+
+class _Setting(NamedTuple):
+    """One of torch's settings. The names are dotted paths below `torch`; without a setter, it is an attribute."""
+
+    getter: str
+    setter: str | None
+    default: Any
+    is_numeric: bool = True
+
+
+def _flag(name: str, default: Any) -> dict[str, _Setting]:
+    return {f"torch.backends.{name}": _Setting(f"backends.{name}", None, default)}
+
+
+def _attention(kernel: str) -> dict[str, _Setting]:
+    setter = f"backends.cuda.enable_{kernel}_sdp"
+    return {f"torch.{setter}": _Setting(f"backends.cuda.{kernel}_sdp_enabled", setter, True)}
+
+
+_DETERMINISM = "torch.use_deterministic_algorithms"
+_ANOMALY = "torch.autograd.set_detect_anomaly"
+# The default of a setting that is compared with the child's but varies between releases and platforms.
+_VARIES = object()
+_TORCH = {
+    "torch.set_default_dtype": _Setting("get_default_dtype", "set_default_dtype", "torch.float32"),
+    _DETERMINISM: _Setting("get_deterministic_debug_mode", "set_deterministic_debug_mode", 0),
+    "torch.utils.deterministic.fill_uninitialized_memory": _Setting(
+        "utils.deterministic.fill_uninitialized_memory", None, True
+    ),
+    "torch.set_float32_matmul_precision": _Setting(
+        "get_float32_matmul_precision", "set_float32_matmul_precision", "highest"
+    ),
+    **_flag("cudnn.allow_tf32", True),
+    **_flag("cudnn.enabled", True),
+    **_flag("cudnn.benchmark", False),
+    **_flag("cudnn.deterministic", False),
+    **_flag("mkldnn.enabled", True),
+    **_flag("mkldnn.deterministic", False),
+    **_flag("cuda.matmul.allow_fp16_reduced_precision_reduction", True),
+    **_flag("cuda.matmul.allow_bf16_reduced_precision_reduction", True),
+    **_flag("cuda.matmul.allow_fp16_accumulation", False),
+    **_attention("flash"),
+    **_attention("mem_efficient"),
+    **_attention("math"),
+    # From torch 2.9, TF32 can also be set for each backend and operation. The general ones come first.
+    **_flag("fp32_precision", "none"),
+    **{
+        name: setting
+        for owner in ("cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+        for name, setting in _flag(f"{owner}.fp32_precision", _VARIES).items()
+    },
+    "torch.multiprocessing.set_sharing_strategy": _Setting(
+        "multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy", _VARIES, is_numeric=False
+    ),
+}
+
+
+def capture_python() -> dict[str, Captured]:
+    """Return Python's settings, by the names that a report gives them."""
+    return {
+        "sys.setrecursionlimit": Captured(sys.setrecursionlimit, sys.getrecursionlimit()),
+        "warnings.filters": Captured(_restore_filters, _capture_filters()),
+    }
+
+
+def capture_torch() -> dict[str, Captured]:
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    found = {name: Captured(functools.partial(_set, name), value) for name, value in _values()}
+    found[_ANOMALY] = Captured(_set_anomaly, (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()))
+    return found
+
+
+def changed_numeric_settings() -> list[str]:
+    """Return the names of torch's settings that affect results and are not as a new process has them."""
+    known = ((name, value) for name, value in _values() if _TORCH[name].default is not _VARIES)
+    return [name for name, value in known if str(value) != str(_TORCH[name].default)]
+
+
+def reset_torch() -> None:
+    """Give torch the settings that a new process has, as far as they are known."""
+    import torch
+
+    for name in changed_numeric_settings():
+        _set(name, torch.float32 if name == "torch.set_default_dtype" else _TORCH[name].default)
+    _set_anomaly((False, True))
+
+
+def _values() -> Iterator[tuple[str, Any]]:
+    for name, setting in _TORCH.items() if "torch" in sys.modules else ():
+        # This release may lack the setting, and the older TF32 getters raise once the newer setters have been used.
+        with contextlib.suppress(AttributeError, RuntimeError, AssertionError):
+            yield name, _get(setting)
+
+
+def _find(path: str) -> Any:
+    return functools.reduce(getattr, filter(None, path.split(".")), importlib.import_module("torch"))
+
+
+def _get(setting: _Setting) -> Any:
+    return _find(setting.getter)() if setting.setter else _find(setting.getter)
+
+
+def _set(name: str, value: Any) -> None:
+    setting = _TORCH[name]
+    with contextlib.suppress(RuntimeError):
+        if _get(setting) == value:  # a setter may warn, or import a large part of torch
+            return
+    if setting.setter:
+        _find(setting.setter)(value)
+    else:
+        owner, _, attribute = setting.getter.rpartition(".")
+        setattr(_find(owner), attribute, value)
+    if name == _DETERMINISM and hasattr(config := sys.modules.get("torch._inductor.config"), "deterministic"):
+        config.deterministic = bool(value)  # type: ignore[union-attr]
+
+
+def _set_anomaly(mode: tuple[bool, bool]) -> None:
+    importlib.import_module("torch").set_anomaly_enabled(*mode)
+
+
+def _capture_filters() -> list[tuple[Any, ...]]:
+    """Return the warning filters. A category goes as its name, so that no child imports a library for it."""
+    return [
+        (action, message, _category_name(category), module, line)
+        for action, message, category, module, line in warnings.filters
+    ]
+
+
+class _NamedCategory(type):
+    """The class of a stand-in for a warning category that this process has not imported."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return any(_category_name(base) == _category_name(cls) for base in subclass.__mro__)
+
+
+def _category_name(category: type) -> tuple[str, str]:
+    return category.__module__.replace("__mp_main__", "__main__"), category.__qualname__
+
+
+def _category(module: str, qualname: str) -> type:
+    found = vars(sys.modules[module]).get(qualname) if module in sys.modules else None
+    names = {"__module__": module, "__qualname__": qualname}
+    return found if isinstance(found, type) else _NamedCategory(qualname.rpartition(".")[2], (Warning,), names)
+
+
+def _restore_filters(filters: list[tuple[Any, ...]]) -> None:
+    warnings.resetwarnings()
+    warnings.filters.extend(  # type: ignore[attr-defined]
+        (action, message, _category(*category), module, line) for action, message, category, module, line in filters
+    )
+
+
+# --- Random streams ---
+
+
+def capture_random_streams() -> dict[str, Captured]:
+    """Return the states of the global generators of `random`, NumPy and torch."""
+    found = {"random.seed": Captured(_set_python_stream, random.getstate())}
+    if numpy := sys.modules.get("numpy.random"):
+        found["numpy.random.seed"] = Captured(_set_numpy_stream, numpy.get_state(legacy=False))
+    if torch := sys.modules.get("torch"):
+        found["torch.manual_seed"] = Captured(_set_torch_stream, (torch.initial_seed(), _torch_state(torch)))
+    return found
+
+
+def seeded_streams() -> list[str]:
+    """Return the names of the global generators that have evidently been given a seed."""
+    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    # A seed from the operating system has 53 bits or more, and `numpy.random.seed` drops the seed sequence.
+    found = ["torch.manual_seed"] if torch and torch.initial_seed() < 1 << 32 else []
+    generator = numpy.get_bit_generator() if numpy and hasattr(numpy, "get_bit_generator") else None
+    return found + ["numpy.random.seed"] * (getattr(generator, "_seed_seq", True) is None)
+
+
+def _torch_state(torch: Any) -> bytes:
+    import ctypes
+
+    state = torch.get_rng_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def _set_python_stream(state: Any) -> None:
+    random.setstate(state)
+
+
+def _set_numpy_stream(state: dict[str, Any]) -> None:
+    numpy = importlib.import_module("numpy.random")
+    if state["bit_generator"] != numpy.get_state(legacy=False)["bit_generator"]:
+        numpy.set_bit_generator(getattr(numpy, state["bit_generator"])())
+    numpy.set_state(state)
+
+
+def _set_torch_stream(captured: tuple[int, bytes]) -> None:
+    import torch
+
+    seed, state = captured
+    torch.manual_seed(seed)  # for the devices, which take it when they start
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
