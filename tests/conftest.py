@@ -1,10 +1,30 @@
+import os
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
+import harness  # noqa: E402
 from harness import Programs, fail_on_leaks, own_ranks  # noqa: E402
+
+import spawnsafe  # noqa: E402
+
+# These would change what the tests' programs do or print.
+CALLERS_SETTINGS = ("SPAWNSAFE", "PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "PYTHONWARNINGS", "PYTHONOPTIMIZE")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start the ranks of `in_rank` cold, as a default launch does")
+
+
+def pytest_configure(config):
+    harness.cold = config.getoption("cold")
+    spawnsafe.uninstall()
+    for name in [name for name in os.environ if name.startswith(CALLERS_SETTINGS)]:
+        del os.environ[name]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -23,6 +43,15 @@ def programs(tmp_path):
     runner = Programs(tmp_path)
     yield runner
     fail_on_leaks(runner.alive)
+
+
+@pytest.fixture
+def temporary_folder(monkeypatch):
+    """Gives this process and its children an empty folder for temporary files, with a path that is short enough."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield Path(folder)
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 import textwrap
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ import spawnsafe
 REPOSITORY = Path(__file__).resolve().parent.parent
 # Every process that a test starts has this variable, with the test's own value.
 TAG = "SPAWNSAFE_TEST_TAG"
+cold = False  # set by the option --cold
 
 
 @dataclass
@@ -28,6 +29,22 @@ class Outcome:
     def succeeded(self):
         assert self.code == 0, f"exit code {self.code}\n{self.out}\n{self.err}"
         return self
+
+
+class _Reader(threading.Thread):
+    def __init__(self, pipe):
+        super().__init__(daemon=True)
+        self.pipe, self.data = pipe, bytearray()
+        self.start()
+
+    def run(self):
+        with self.pipe:
+            while more := self.pipe.read1():
+                self.data += more
+
+    def text(self):
+        self.join(3)
+        return self.data.decode(errors="replace").replace(os.linesep, "\n")
 
 
 class Programs:
@@ -44,8 +61,7 @@ class Programs:
         return path
 
     def environment(self, **variables):
-        inherited = {name: value for name, value in os.environ.items() if name != "SPAWNSAFE"}
-        return {**inherited, TAG: self.tag, "GLOO_SOCKET_IFNAME": "lo", **variables}
+        return {**os.environ, TAG: self.tag, "GLOO_SOCKET_IFNAME": "lo", **variables}
 
     def start(self, *arguments, env=None, **options):
         command = [sys.executable, *map(str, arguments)]
@@ -55,17 +71,18 @@ class Programs:
         )
 
     def python(self, *arguments, env=None, stdin="", timeout=150):
-        # Files, not pipes: a leaked process would keep a pipe open and be taken for a hang.
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            process = self.start(*arguments, env=env, stdin=subprocess.PIPE, stdout=out, stderr=err)
-            try:
-                process.communicate(stdin.encode(), timeout)
-            finally:
-                process.kill()
-                process.wait()
-            out.seek(0)
-            err.seek(0)
-            return Outcome(process.returncode, *(file.read().decode(errors="replace") for file in (out, err)))
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = self.start(*arguments, env=env, **pipes)
+        # `communicate` would wait for a leaked process that holds a pipe, and the leak would look like a hang.
+        readers = [_Reader(process.stdout), _Reader(process.stderr)]
+        try:
+            with contextlib.suppress(OSError), process.stdin:
+                process.stdin.write(stdin.encode())
+            process.wait(timeout)
+        finally:
+            process.kill()
+            process.wait()
+        return Outcome(process.returncode, *(reader.text() for reader in readers))
 
     def script(self, source, *arguments, **options):
         """Run the source as main.py, and expect it to succeed."""
@@ -74,7 +91,7 @@ class Programs:
     def alive(self):
         found = []
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 if process.environ().get(TAG) == self.tag and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
@@ -84,7 +101,7 @@ def own_ranks():
     """What launches from this very process have left. Its resource tracker and warm helper may stay."""
     found = []
     for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             command = " ".join(process.cmdline())
             lasting = any(
                 name in command for name in ("resource_tracker", "spawnsafe-warm", "forkserver", "shm_manager")
@@ -94,19 +111,26 @@ def own_ranks():
     return found
 
 
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
 def fail_on_leaks(find, patience=8):
     deadline = time.monotonic() + patience
     while (leaked := find()) and time.monotonic() < deadline:
         time.sleep(0.05)
     commands = []
     for process in leaked:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             commands.append(process.cmdline())
             process.kill()
     assert not commands, f"processes were left behind: {commands}"
 
 
 def in_rank(fn, *args):
-    """Call `fn(*args)` in a real rank, on objects that were really sent. Warm, to keep the suite quick."""
-    (result,) = spawnsafe.run(lambda rank, *sent: fn(*sent), args, fork="never", warm=True)
+    """Call `fn(*args)` in a real rank, on objects that were really sent. It starts warm, unless `--cold` is given."""
+    (result,) = spawnsafe.run(lambda rank, *sent: fn(*sent), args, fork="never", warm=not cold)
     return result

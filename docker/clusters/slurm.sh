@@ -14,6 +14,8 @@ set -euo pipefail
 image=${1:?usage: sbatch slurm.sh IMAGE.sif}
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 port=$((20000 + SLURM_JOB_ID % 10000)) # jobs may share a node
+# Apptainer mounts the home folder, whose Python packages would otherwise hide the image's.
+export PYTHONNOUSERSITE=1
 
 # Some releases of srun don't inherit --cpus-per-task. SLURM_NODEID has its value only on each node.
 # shellcheck disable=SC2016

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 
@@ -11,6 +12,8 @@ from spawnsafe._cli import doctor
 
 
 def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a report may hold letters that the console's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     own, program = _split(sys.argv[1:])
     # A bare --inherit keeps the packages that the variable names.

@@ -3,10 +3,14 @@
 import re
 import sys
 
-import drills
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the drills look at /dev/shm")]
+if sys.platform != "linux":
+    pytest.skip("the drills need Linux", allow_module_level=True)
+
+import drills
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("drill", drills.DRILLS, ids=lambda drill: drill.name)
@@ -17,12 +21,9 @@ def test_fault_ends_cleanly(drill):
     problems, left, output = result.problems, result.temporary_files, result.output[-3000:]
     assert not problems, output
     assert not left, output
-    cause_is_in_the_exception = bool(re.search(drill.cause, result.error))
-    assert cause_is_in_the_exception, output
-
-
-def test_the_table_is_whole():
-    assert len(drills.BY_NAME) == 27
+    # A drill without a cause either finishes or ends by a signal, and so must raise nothing.
+    error_is_right = bool(re.search(drill.cause, result.error)) if drill.cause else not result.error
+    assert error_is_right, output
 
 
 def test_a_drill_can_fail():

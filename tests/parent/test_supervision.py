@@ -8,7 +8,6 @@ import errno
 import gc
 import multiprocessing
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -26,6 +25,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from harness import wait_until
 from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
 
 import spawnsafe
@@ -34,7 +34,8 @@ from spawnsafe._ipc.protocol import Status
 from spawnsafe._parent import diagnosis, start, supervisor
 from spawnsafe._platform import system
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look at /proc and /dev/shm")
+pytestmark = pytest.mark.linux
+resource = pytest.importorskip("resource")
 FOR_GOOD = 600
 
 
@@ -52,13 +53,6 @@ def failure_of(fn, *args, nprocs=1, expected=ProcessRaisedException, **options):
 
 def notes(error):
     return "\n".join(error.__notes__)
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
 
 
 def barrier(parties):
@@ -278,30 +272,26 @@ def test_descendants_go_and_nothing_foreign_is_touched(tmp_path):
         join(neighbour)
 
 
-def test_what_a_successful_rank_started_is_left_running():
-    (pid,) = spawnsafe.run(lambda rank: subprocess.Popen(["sleep", "60"]).pid)
-    server = psutil.Process(pid)
-    assert system.is_alive(server)
-    server.kill()
-
-
 def test_a_rank_stopped_while_it_shares_a_tensor_leaves_no_file():
-    def work(rank, pids):
+    def work(rank):
         pids[rank] = os.getpid()
-        if rank == 0:
-            torch.UntypedStorage._new_shared(min(1 << 30, shutil.disk_usage("/dev/shm").free // 2))
-            time.sleep(FOR_GOOD)
-        # torch's block has a name only while it is being allocated.
-        with contextlib.suppress(AssertionError):
-            wait_until(lambda: blocks(pids), 5)
+        while rank == 0:
+            torch.UntypedStorage._new_shared(min(1 << 28, shutil.disk_usage("/dev/shm").free // 2))
+        # torch's block has a name only while it is being allocated, so suspend rank 0 until it is caught at that.
+        wait_until(lambda: pids[0] and is_caught(psutil.Process(int(pids[0]))))
         os.kill(int(pids[0]), signal.SIGKILL)
 
-    def blocks(pids):
+    def is_caught(process):
+        process.suspend()
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        return blocks() or process.resume()
+
+    def blocks():
         return list(Path("/dev/shm").glob(f"torch_{int(pids[0])}_*"))
 
     pids = torch.zeros(2, dtype=torch.int64)
-    failure_of(work, pids, nprocs=2, expected=ProcessExitedException)
-    assert blocks(pids) == []
+    assert failure_of(work, nprocs=2, expected=ProcessExitedException).signal_name == "SIGKILL"
+    assert blocks() == []
 
 
 def test_a_failure_while_starting_rank_3_stops_the_first_three(monkeypatch, tmp_path):

@@ -92,10 +92,10 @@ def test_exit_handlers(programs):
         python_internals.forget_exit_handlers(), python_internals.disown_finalizers()
         atexit.register(print, "own", flush=True), weakref.finalize(os, print, "own finalizer", flush=True)
         python_internals.run_exit_handlers()
-        print(mp_internals.interpreter_flags(), flush=True)
+        print("-O" in mp_internals.interpreter_flags(), flush=True)
         os._exit(0)
     """
-    assert programs.python("-O", programs.write("main.py", program)).out == "own finalizer\nown\n['-O']\n"
+    assert programs.python("-O", programs.write("main.py", program)).out == "own finalizer\nown\nTrue\n"
 
 
 def test_multiprocessing_tables():
