@@ -46,8 +46,9 @@ def programs(tmp_path):
 
 
 @pytest.fixture
-def temporary_folder(monkeypatch):
+def temporary_folder(monkeypatch, tmp_path_factory):
     """Gives this process and its children an empty folder for temporary files, with a path that is short enough."""
+    tmp_path_factory.getbasetemp()  # or pytest would make its own folder inside this one
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)
