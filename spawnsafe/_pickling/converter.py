@@ -1,16 +1,18 @@
-"""What reducers are written with: calls made while loading, refusals, and the state of one pickling pass."""
+"""The tools that reducers are written with, and the state of one pickling pass."""
 
 from __future__ import annotations
 
 import copyreg
 import enum
+import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling import load
 from spawnsafe._pickling.object_path import ObjectPath
+from spawnsafe._pickling.reachable import ReachableCode
 from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
 
@@ -31,7 +33,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        """What to call a step where no path leads up to it."""
+        """The name of this step in a report that has no path for it."""
         label = self.label or ""
         return f"<{type(self.args[0]).__name__}>{label}" if label.startswith(".") else label
 
@@ -40,11 +42,12 @@ class Call:
 
 
 def labelled(label: str, value: Any) -> Call:
+    """Wrap a value so that paths show it under this label."""
     return Call(_rebuild.last, value, label=label)
 
 
 def then(function: Callable[..., Any], args: tuple[Any, ...], setter: Callable[..., Any], state: Any) -> Reduction:
-    """Make an object, and only then load its state, which may therefore refer back to it."""
+    """Return a reduction that makes an object first and loads its state afterwards, so the state may refer to it."""
     return function, args, state, None, None, setter
 
 
@@ -60,13 +63,15 @@ Conversion = Callable[[Any, "Converter"], Reduction]
 
 
 class Destination(enum.Enum):
+    """Who will load the pickle."""
+
     CHILD = enum.auto()  # a process that is being started
-    FORKED_CHILD = enum.auto()  # one that inherits this process, but gets a copy of the objects
-    PARENT = enum.auto()  # results and exceptions, read after the sender has gone
-    MESSAGE = enum.auto()  # a queue or a pipe
-    NESTED = enum.auto()  # inside multiprocessing's own pickle of a process that is being started
-    BYTES = enum.auto()  # plain pickle, for an unknown reader
-    FILE = enum.auto()  # a checkpoint
+    FORKED_CHILD = enum.auto()  # a fork of this process, which still gets a copy of the objects
+    PARENT = enum.auto()  # the reader of a result or an exception, after the sender has gone
+    MESSAGE = enum.auto()  # the other end of a queue or a pipe
+    NESTED = enum.auto()  # a child that stock multiprocessing is starting; our pickle is inside its pickle
+    BYTES = enum.auto()  # an unknown reader of a plain pickle
+    FILE = enum.auto()  # the reader of a checkpoint
 
     @property
     def is_child(self) -> bool:
@@ -74,7 +79,7 @@ class Destination(enum.Enum):
 
     @property
     def has_attachments(self) -> bool:
-        """Whether we do the loading, and so can hand things over beside the stream."""
+        """Whether spawnsafe does the loading, and so can hand things over beside the stream."""
         return self.is_child or self is Destination.PARENT
 
     @property
@@ -92,13 +97,25 @@ class Note(NamedTuple):
 
 
 class Extra(NamedTuple):
-    """A step that torch would not have sent. It loads after the rest, and is left out if it can't go."""
+    """A step that torch would not have sent. It loads after the rest, and is left out if it can't be sent."""
 
     step: Call
     location: ObjectPath | None
 
 
+class _Answer(NamedTuple):
+    """What a user's pickling hook returned or raised."""
+
+    # The object and the hook are kept so that their ids are not used again.
+    obj: Any
+    hook: Callable[[Any], Any] | None
+    value: Any
+    raised: bool
+
+
 class Converter:
+    """Finds and applies the conversion for each object in one pass, and collects what the pass learns."""
+
     def __init__(
         self,
         destination: Destination,
@@ -106,29 +123,45 @@ class Converter:
         find_conversion: Callable[[type, Converter], Conversion | None],
         travelling: set[int] | None = None,
         to_inheriting_ranks: bool = False,
-        reductions: dict[int, Any] | None = None,
+        reductions: dict[Any, Any] | None = None,
     ) -> None:
+        self.destination, self.receiver = destination, receiver
+        # What a user's `__reduce_ex__` is told. torch.save says 2.
+        self.protocol = 2 if destination is Destination.FILE else PROTOCOL
         # True for the ranks of a launch with `inherit`, and never for workers.
         self.to_inheriting_ranks = to_inheriting_ranks
-        # Shared by the passes over one graph.
+        # The answers of users' hooks, by the ids of the object and the hook. All passes over one graph share them.
         self.reductions = {} if reductions is None else reductions
-        self.destination, self.receiver = destination, receiver
         self.find_conversion = find_conversion
-        # The ids of the weak references' targets that an earlier pass found in the graph.
-        self.travelling = travelling
-        self.weak_targets: dict[int, object] = {}
+        self.conversions: dict[type, Conversion | None] = {}
         self.dispatch_table: dict[type, Any] = dict(copyreg.dispatch_table)
         if not destination.outlives_process:
             self.dispatch_table.update(mp_internals.forking_reducers())
-        self.conversions: dict[type, Conversion | None] = {}
+
+        # What the pass produces beside the stream.
         self.notes: list[Note] = []
-        self.extras: list[Extra] = []
         self.attachments: dict[object, tuple[int, Any]] = {}
+        self.descriptors: dict[str, io.FileIO] = {}
+        self.extras: list[Extra] = []
+        self._written_extras = 0
+        # Each of these gives steps that the receiver probably never needs. They are written last.
+        self.speculative_steps: list[Callable[[], list[Call]]] = []
+        # True while those steps are written. They must leave the sender's objects as they are.
+        self.speculating = False
+        # The path to the object being reduced. Only the tracing pickler knows it.
+        self.location: ObjectPath | None = None
         # Set when something goes by value that plain pickle would have sent by name.
         self.distrusted_a_name = False
-        # Where the pass is. Only the tracing pickler knows.
-        self.location: ObjectPath | None = None
-        self._once: dict[object, Any] = {}
+
+        # Weak references: the targets met in this pass, and the ids of those that an earlier pass found in the graph.
+        self.weak_targets: dict[int, object] = {}
+        self.travelling = travelling
+        # Code: by the id of the original, which is kept too. Sending one Call twice makes one object over there.
+        self.namespaces: dict[int, tuple[Call, bool, dict[str, Any]]] = {}
+        self.cells: dict[int, tuple[Call, object]] = {}
+        self.sent_sources: set[str] = set()
+        self.reachable = ReachableCode(receiver.script)
+        self._cache: dict[object, Any] = {}
 
     def reduce(self, obj: Any) -> Reduction:
         cls = type(obj)
@@ -138,28 +171,73 @@ class Converter:
             conversion = self.conversions[cls] = self.find_conversion(cls, self)
         return NotImplemented if conversion is None else conversion(obj, self)
 
+    def ask(self, obj: Any, hook: Callable[[Any], Any] | None = None) -> Any:
+        """Call `hook(obj)`, or else the object's `__reduce_ex__`, once for all passes: a hook may have side effects."""
+        answer = self.reductions.get(key := (id(obj), id(hook)))
+        if answer is None:
+            descriptors = len(self.descriptors)
+            try:
+                value = obj.__reduce_ex__(self.protocol) if hook is None else hook(obj)
+                answer = _Answer(obj, hook, _with_items(value, list), False)
+            except (RecursionError, MemoryError):  # these tell of the pass, and not of the object
+                raise
+            except Exception as error:
+                answer = _Answer(obj, hook, error, True)
+            if len(self.descriptors) == descriptors:  # a descriptor that the hook took is good for this pass only
+                self.reductions[key] = answer
+        if answer.raised:
+            raise answer.value
+        return _with_items(answer.value, iter)
+
     def note(self, kind: str, obj: object, name: str | None = None) -> None:
         self.notes.append(Note(kind, type(obj), self.location, name))
 
     def once(self, key: object, make: Callable[[], Any]) -> Any:
-        """The same object for the same key, which pickle's memo then turns into one object over there."""
-        if key not in self._once:
-            self._once[key] = make()
-        return self._once[key]
-
-    def is_new(self, key: object) -> bool:
-        new = key not in self._once
-        self._once.setdefault(key, None)
-        return new
+        """Return `make()`, which is called only the first time that this pass meets the key."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
 
     def best_effort(self, steps: list[Call]) -> list[Call]:
-        """Set steps aside as extras. Where there can be none they are returned, to be sent in place."""
+        """Set steps aside as extras. If the destination has no extras, return them to be sent in place."""
         if not self.destination.has_attachments:
             return steps
         self.extras.extend(Extra(step, self.location) for step in steps)
         return []
 
+    def unwritten_extras(self) -> Iterator[Extra]:
+        """Yield each extra once, including those that writing the earlier ones adds. The speculative ones come last."""
+        while self._written_extras < len(self.extras) or self.speculative_steps:
+            if self._written_extras < len(self.extras):
+                self._written_extras += 1
+                yield self.extras[self._written_extras - 1]
+            else:
+                self.location = None
+                steps = self.speculative_steps.pop(0)()
+                self.speculating = self.speculating or bool(steps)
+                self.best_effort(steps)
+        self.speculating = False
+
+    def savepoint(self) -> Callable[[], None]:
+        """Return a function that forgets what the pass collects from now on, for a step that can't be written."""
+        growing: list[Any] = [self.notes, self.extras, self.attachments, self._cache]
+        sizes = list(map(len, growing))
+
+        def roll_back() -> None:
+            for collection, size in zip(growing, sizes, strict=True):
+                while len(collection) > size:
+                    collection.popitem() if isinstance(collection, dict) else collection.pop()
+
+        return roll_back
+
     def attach(self, key: object, thing: Any) -> Reduction:
         """Leave something out of the stream, for the transport to hand over in its own way."""
         index, _ = self.attachments.setdefault(key, (len(self.attachments), thing))
         return load.attached, (index,)
+
+
+def _with_items(reduction: Reduction, wrap: Callable[[Any], Any]) -> Reduction:
+    """Apply `wrap` to the two iterators that a reduction may hold, each of which can be read only once."""
+    if type(reduction) is not tuple or len(reduction) < 4 or reduction[3:] == (None, None):
+        return reduction
+    return (*reduction[:3], *(None if items is None else wrap(items) for items in reduction[3:5]), *reduction[5:])

@@ -10,18 +10,30 @@ from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe._upstream import python_internals
+from spawnsafe._upstream.python_internals import global_uses, nested_code
 
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
 def definer(cls: type, name: str) -> type | None:
-    """The class in the MRO that supplies a name. `object` counts as nobody."""
+    """Return the class in the MRO that defines a name, or None if only `object` or no class does."""
     return next((base for base in cls.__mro__[:-1] if name in vars(base)), None)
 
 
 def pickles_itself(cls: type, base: type = object, hooks: tuple[str, ...] = _PICKLE_HOOKS) -> bool:
-    """Whether the class has ideas of its own about pickling, beyond those it has from `base`."""
+    """Whether the class defines one of the hooks, other than by inheriting it from `base`."""
     return any(definer(cls, hook) not in (None, *base.__mro__) for hook in hooks)
+
+
+def has_user_hooks(cls: type) -> bool:
+    """Whether pickling an instance runs a hook that is neither Python's own nor that of a built-in type."""
+    owners = (definer(cls, hook) for hook in (*_PICKLE_HOOKS, "__getnewargs__", "__getnewargs_ex__"))
+    return any(
+        not owner.__flags__ & python_internals.IMMUTABLE_TYPE
+        and str(owner.__module__).partition(".")[0] not in sys.stdlib_module_names
+        for owner in owners
+        if owner is not None
+    )
 
 
 def native_base(cls: type) -> type:
@@ -48,6 +60,17 @@ def closure_variables(function: types.FunctionType) -> Iterator[tuple[int, str, 
     for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
         with contextlib.suppress(ValueError):
             yield index, f"<closure variable {name} of {where}>", cell.cell_contents
+
+
+def globals_read(function: types.FunctionType) -> dict[str, Any]:
+    namespace = function.__globals__
+    return {name: namespace[name] for name in global_uses(function.__code__).read if name in namespace}
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    """Return the global names, attribute names and strings that code, or code nested in it, mentions."""
+    strings = (const for const in code.co_consts if type(const) is str)
+    return {*code.co_names, *strings}.union(*map(names_in, nested_code(code)))
 
 
 def namespace_of(module: object) -> dict[str, Any]:

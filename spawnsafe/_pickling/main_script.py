@@ -32,6 +32,8 @@ class Script:
     guarded_lines: list[range] = field(default_factory=list)
     # For each global that a function assigns, the names of those functions.
     setters: dict[str, set[str]] = field(default_factory=dict)
+    # For each global, the names of the functions that test whether it exists.
+    testers: dict[str, set[str]] = field(default_factory=dict)
 
     def binds(self, name: str) -> bool:
         """Whether an import is sure to bind the name."""
@@ -41,6 +43,11 @@ class Script:
     def is_guarded(self, code: types.CodeType) -> bool:
         generated = code.co_filename.startswith("<")  # such as a dataclass's methods
         return not generated and any(code.co_firstlineno in lines for lines in self.guarded_lines)
+
+    def copes_without(self, name: str, reader: types.CodeType, travelling: set[str]) -> bool:
+        """Whether code that reads a global is ready for its absence, as when each process makes it on first use."""
+        testers = self.testers.get(name, set())
+        return reader.co_name in testers or bool(testers & self.setters.get(name, set()) & travelling)
 
     def was_rebound(self, name: str, value: object, travelling: set[str]) -> bool:
         """Whether a name that an import binds has been given another value since."""
@@ -124,6 +131,8 @@ def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:
     for function in ast.walk(tree):
         if isinstance(function, _FUNCTIONS):
             nodes = [node for statement in function.body for node in _in_scope(statement)]
+            for name in _tested_for_existence(nodes):
+                script.testers.setdefault(name, set()).add(function.name)
             declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
             for name in declared and declared.intersection(n for part in function.body for n in _bound(part)):
                 if function.name in called_on_import:
@@ -131,6 +140,24 @@ def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:
                     script.literals.pop(name, None)
                 else:
                     script.setters.setdefault(name, set()).add(function.name)
+
+
+def _tested_for_existence(nodes: list[ast.AST]) -> Iterator[str]:
+    """Yield the names that a function looks up in `globals()`, or reads while it is ready for a NameError."""
+    for node in nodes:
+        if isinstance(node, ast.Try):
+            for handler in node.handlers:
+                read = _names(*node.body)
+                yield from read if handler.type and "NameError" in _names(handler.type) else read & {*_bound(handler)}
+        elif isinstance(node, ast.With) and "NameError" in _names(*node.items):
+            yield from _names(*node.body)
+        elif isinstance(node, ast.Compare | ast.Call) and _names(node) & {"globals", "__name__", "__main__"}:
+            parts = [node.left] if isinstance(node, ast.Compare) else node.args
+            yield from (part.value for part in parts if isinstance(part, ast.Constant) and type(part.value) is str)
+
+
+def _names(*roots: ast.AST) -> set[str]:
+    return {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
 
 
 def _lines(statements: list[ast.stmt]) -> range:

@@ -1,53 +1,187 @@
-"""Pickling for queues, pipes and pools, where only functions and classes are converted.
+"""Pickles what goes through queues, pipes and pools. Only functions and classes are converted there.
 
-A copied `threading.Event` would be waited on for ever, so other objects fail there as they always have.
+A copied `threading.Event` would be waited on for ever, so other objects fail as they always have.
 """
 
 from __future__ import annotations
 
 import contextlib
 import io
+import pickle
+import socket
+import sys
+import types
+from collections.abc import Callable
+from multiprocessing import connection
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
-from spawnsafe._pickling.converter import Converter, Destination, Reduction
-from spawnsafe._pickling.receiver_imports import ReceiverImports
-from spawnsafe._pickling.reducers import CODE_CONVERSIONS, find_code_conversion
+from spawnsafe import _rebuild
+from spawnsafe._pickling.converter import Call, Converter, Destination, Reduction, labelled
+from spawnsafe._pickling.inspection import is_storage
+from spawnsafe._pickling.pack import Payload
+from spawnsafe._pickling.reachable import ReachableCode
+from spawnsafe._pickling.receiver_imports import ReceiverImports, resolves
+from spawnsafe._pickling.reducers import CODE_TYPES, find_code_conversion, inferred, modules
+from spawnsafe._pickling.reducers.processes import sent_connections
+from spawnsafe._pickling.tracing_pickler import TracingPickler
 from spawnsafe._rebuild import MAIN_NAMES
+from spawnsafe._upstream import python_internals
+from spawnsafe._upstream.python_internals import Channel
 
-_TWIN = ReceiverImports.with_all_names()
+_SAME_NAMES = ReceiverImports.with_all_names()
+
+
+class Reader(NamedTuple):
+    """What the process that loads a message can import, and whether it is a spawned pool's worker loading a task."""
+
+    imports: ReceiverImports
+    is_pool_worker: bool = False
+
+
+def dumps(
+    obj: Any,
+    protocol: int | None,
+    children: ReceiverImports | None,
+    refuse: Callable[[Payload], BaseException] | None = None,
+    channel: Channel | None = None,
+) -> memoryview:
+    """Stand in for `ForkingPickler.dumps`.
+
+    `children` is what this process's latest spawned children can import, if it has any.
+    `refuse` makes the error for a pool's task that can't be sent.
+    `channel` is where the message will be written. Without it, that is read from multiprocessing's frames.
+    """
+    pickler = _MessagePickler(stream := io.BytesIO(), protocol)
+    pickler.children, pickler.channel = children, channel
+    try:
+        pickler.dump(obj)
+    except Exception:
+        reader = pickler.find_reader()
+        # Plain pickle would have sent a name, and the reader may have it after all.
+        if pickler.distrusted_a_name and not (reader.is_pool_worker and pickler.sent_missing_name):
+            with contextlib.suppress(Exception):
+                return _dumps_for(Reader(_SAME_NAMES), obj, protocol)
+        if refuse is None or not reader.is_pool_worker or not (payload := _trace(obj, reader.imports)).culprits:
+            raise
+    else:
+        if pickler.reader is not None and pickler.reader.is_pool_worker:
+            _append_guarded_globals(stream, pickler.by_name, pickler.reader.imports, protocol)
+        return stream.getbuffer()
+    raise refuse(payload)
+
+
+def _find_reader(children: ReceiverImports | None, channel: Channel) -> Reader:
+    """Tell who will read the message that this thread is pickling, from the connection that it will go through."""
+    imports = None if channel.connection is None else sent_connections.get(channel.connection)
+    if imports is not None:
+        return Reader(imports, channel.is_task)
+    # A child gets both ends of a queue, so no spawned child has this queue. Of a pipe it gets only the far end.
+    if children is None or channel.is_queue or not python_internals.has_spawned_children():
+        return Reader(_SAME_NAMES)
+    return Reader(children)
 
 
 class _MessagePickler(ForkingPickler):
-    receiver: ReceiverImports
+    """Does no more than stock's pickler until it meets code."""
+
+    children: ReceiverImports | None = None
+    channel: Channel | None = None
+    reader: Reader | None = None
     converter: Converter | None = None
+    # The script's functions and classes that went by name.
+    by_name: tuple[Any, ...] = ()
+    # Set when something went by value whose name the reader surely lacks.
+    sent_missing_name = False
+
+    def find_reader(self) -> Reader:
+        if self.reader is None:
+            self.reader = _find_reader(self.children, self.channel or python_internals.channel_being_written())
+        return self.reader
+
+    @property
+    def distrusted_a_name(self) -> bool:
+        return self.converter is not None and self.converter.distrusted_a_name
 
     def reducer_override(self, obj: Any) -> Reduction:
-        cls = type(obj)
-        if cls not in CODE_CONVERSIONS and not issubclass(cls, type):
+        if not issubclass(type(obj), CODE_TYPES):
             return NotImplemented
         # Every batch from a DataLoader names a few of torch's functions, so those get a short cut.
-        if getattr(obj, "__module__", "__main__") not in MAIN_NAMES and self.receiver.can_import(obj):
+        module = getattr(obj, "__module__", "__main__")
+        if module not in MAIN_NAMES and (self.children or _SAME_NAMES).can_import(obj):
             return NotImplemented
+        imports = self.find_reader().imports
+        if type(obj) is types.MethodType and imports.can_import(obj.__func__):
+            self.by_name += (obj.__func__,)
+        elif module in MAIN_NAMES and resolves(obj):
+            if not imports.can_import(obj):
+                self.sent_missing_name |= imports.script is None or imports.is_guarded(obj)
+            elif not imports.trusts_main:
+                self.by_name += (obj,)
+                return NotImplemented
         if self.converter is None:
-            self.converter = Converter(Destination.MESSAGE, self.receiver, find_code_conversion)
+            self.converter = Converter(Destination.MESSAGE, imports, find_code_conversion)
         return self.converter.reduce(obj)
 
 
-def dumps(obj: Any, protocol: int | None, children: ReceiverImports | None) -> memoryview:
-    """`children` is what the children that this process has spawned can find by name, if there are any.
-
-    The reader is unknown. What those children lack is sent by value, and a reader that has it keeps its own.
-    """
-    if children is not None:
-        with contextlib.suppress(Exception):
-            return _dumps(obj, protocol, children)
-    return _dumps(obj, protocol, _TWIN)
-
-
-def _dumps(obj: Any, protocol: int | None, receiver: ReceiverImports) -> memoryview:
-    stream = io.BytesIO()
-    pickler = _MessagePickler(stream, protocol)
-    pickler.receiver = receiver
+def _dumps_for(reader: Reader, obj: Any, protocol: int | None) -> memoryview:
+    pickler = _MessagePickler(stream := io.BytesIO(), protocol)
+    pickler.reader = reader
     pickler.dump(obj)
     return stream.getbuffer()
+
+
+def _append_guarded_globals(
+    stream: io.BytesIO, by_name: tuple[Any, ...], imports: ReceiverImports, protocol: int | None
+) -> None:
+    """Add to a task's pickle the globals that its named code reads, and that the worker's import did not bind."""
+    namespace, pickles = None, []
+    for name in _missing_globals(by_name, imports):
+        namespace = namespace or _rebuild.imported_globals("__main__")
+        if name in namespace:
+            converter = Converter(Destination.MESSAGE, imports, find_code_conversion)
+            step = modules.provide(modules.globals_for(namespace, converter)[0], name, namespace[name], converter)
+            with contextlib.suppress(Exception):  # stock would not have sent it, so it must not fail the task
+                pickles.append(bytes(_dumps_for(Reader(imports), step, protocol)))
+    if pickles:
+        # Continue the finished pickle: its STOP becomes a MARK, and the second STOP drops all above that mark.
+        stream.seek(-1, io.SEEK_END)
+        stream.write(pickle.MARK)
+        pickler = pickle.Pickler(stream, protocol)
+        pickler.fast = True  # no memo, whose numbers belong to the first pickle
+        pickler.dump(Call(_load_globals, pickles))
+        stream.seek(-1, io.SEEK_END)
+        stream.write(pickle.POP_MARK + pickle.STOP)
+
+
+def _missing_globals(by_name: tuple[Any, ...], imports: ReceiverImports) -> list[str]:
+    key = tuple(map(id, by_name))
+    if key not in imports.missing_globals:
+        reachable = ReachableCode(imports.script)
+        functions = reachable.add(*by_name) + reachable.add_methods_named_elsewhere()
+        names = dict.fromkeys(name for function in functions for name in inferred.missing_globals(function, reachable))
+        # What the pool's initializer sets is each worker's own.
+        imports.missing_globals[key] = [name for name in names if name not in imports.set_by_receiver], by_name
+    return imports.missing_globals[key][0]
+
+
+def _load_globals(pickles: list[bytes]) -> None:
+    for data in pickles:
+        with contextlib.suppress(Exception):  # a task that reads the global will raise NameError, as under stock
+            pickle.loads(data)
+
+
+def _trace(task: Any, imports: ReceiverImports) -> Payload:
+    """Pickle a task again, to find the path of each object that can't be sent."""
+    payload = Payload(Converter(Destination.MESSAGE, imports, find_code_conversion))
+    payload.tracer = TracingPickler(payload.stream, payload.converter, _skip_shared)
+    payload.tracer.write(tuple(labelled(*part) for part in python_internals.task_parts(task).items()))
+    return payload
+
+
+def _skip_shared(obj: Any) -> str | None:
+    """Leave out what multiprocessing would hold for a reader that is never going to come."""
+    torch = sys.modules.get("torch")
+    is_on_gpu = torch is not None and issubclass(type(obj), torch.Tensor) and obj.is_cuda
+    is_handle = issubclass(type(obj), connection.Connection | socket.socket)
+    return "shared" if is_on_gpu or is_handle or is_storage(obj) else None

@@ -133,11 +133,11 @@ class Writer:
         """Write a step, or leave no trace of it and return False. A step without a name may fail to load silently."""
         stream, converter, pickler = self.payload.stream, self.payload.converter, self.pickler
         start, wrapper = stream.tell(), [step]  # a list is memoized before its items
-        growing = (converter.notes, converter.extras, converter.attachments, converter._once)
-        sizes = list(map(len, growing))
+        roll_back = converter.savepoint()
         if isinstance(pickler, TracingPickler):
+            left_out = len(pickler.left_out)
             if not (written := pickler.write(wrapper, optional=True)):
-                pickler.left_out.pop()
+                del pickler.left_out[left_out:]
         else:
             try:
                 written = pickler.write(wrapper)
@@ -150,9 +150,7 @@ class Writer:
         if written:
             self.payload.segments.append((range(start, stream.tell()), name))
             return True
-        for collection, size in zip(growing, sizes, strict=True):
-            while len(collection) > size:
-                collection.popitem() if isinstance(collection, dict) else collection.pop()
+        roll_back()
         return False
 
     def alias(self, stand_ins: Iterable[tuple[object, object]]) -> None:
@@ -180,7 +178,7 @@ class Packer:
     with_extras: bool = True
     persistent_id: PersistentId | None = None
     to_inheriting_ranks: bool = False
-    reductions: dict[int, Any] = field(default_factory=dict)
+    reductions: dict[Any, Any] = field(default_factory=dict)
     snapshot: State | None = None
 
     def pack(self, trace: bool = False) -> Payload:
@@ -198,7 +196,7 @@ class Packer:
         converter = Converter(
             self.destination, self.receiver, find_conversion, travelling, self.to_inheriting_ranks, self.reductions
         )
-        return Payload(converter, stream)
+        return Payload(converter, stream, descriptors=converter.descriptors)
 
     def _try_names(self, refused: Payload) -> Payload:
         """Pack again with names, as plain pickle would: the script may well load those modules again."""
@@ -232,7 +230,7 @@ class Packer:
                     self.snapshot.write(self, writer)
                     return writer
                 writer.write_root(self.root)
-                for extra in payload.converter.extras if self.with_extras else ():  # the list grows meanwhile
+                for extra in payload.converter.unwritten_extras() if self.with_extras else ():
                     writer.write_extra(extra)
         except BaseException:
             payload.close()

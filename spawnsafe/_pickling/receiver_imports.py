@@ -16,7 +16,7 @@ from spawnsafe._upstream import mp_internals, python_internals
 
 
 class ReceiverImports:
-    """`script` is the main script if the receiver imports it.
+    """Says which functions, classes and modules can go by name. `script` is set if the receiver imports it.
 
     A `trusting` sender takes any module here to be there too, as plain pickle does. With `trusts_main`
     that also holds for everything in `__main__`.
@@ -25,6 +25,10 @@ class ReceiverImports:
     def __init__(self, script: Script | None, trusting: bool = False, trusts_main: bool = False) -> None:
         self.script, self.trusting, self.trusts_main = script, trusting, trusts_main
         self.modules: dict[str, bool] = {}
+        # The script's globals that the code with which the receiver was started assigns for itself.
+        self.set_by_receiver: set[str] = set()
+        # For a pool's tasks: the globals that the receiver lacks, by the ids of the code that reads them.
+        self.missing_globals: dict[tuple[int, ...], tuple[list[str], object]] = {}
 
     @classmethod
     def with_all_names(cls) -> ReceiverImports:

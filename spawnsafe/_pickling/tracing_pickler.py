@@ -70,15 +70,7 @@ class TracingPickler:
         self._unsendable: dict[int, PickleFailure] = {}
         self._old_objects: list[object] = []
         self._old_ids: set[int] = set()
-        self._containers: dict[type, Callable[[Any, ObjectPath | None, Role], Frame]] = {
-            tuple: self._tuple,
-            list: self._list,
-            dict: self._dict,
-            set: self._set,
-            frozenset: self._set,
-            str: self._blob,
-            bytes: self._blob,
-        }
+        self._noted_depth = False
 
     def reached(self) -> Container[int]:
         return self._memo
@@ -90,7 +82,8 @@ class TracingPickler:
         body = self._stream.tell()
         failure = self._walk(obj, location, optional)
         if failure is not None:
-            self.left_out.append(failure)
+            if not self._converter.speculating:
+                self.left_out.append(failure)
             self._roll_back(start, memoized, attachments)
             return False
         self._write(pickle.STOP)
@@ -103,7 +96,7 @@ class TracingPickler:
         # Beside each frame: its object, location, and start in the stream and among the attachments, and
         # how many of the objects above it in a row were made by this walk.
         opened: list[tuple[Any, ObjectPath | None, int, int, int]] = [(None, None, 0, 0, 0)]
-        tell, attachments, containers = self._stream.tell, self._converter.attachments, self._containers
+        tell, attachments = self._stream.tell, self._converter.attachments
         while frames:
             try:
                 child = next(frames[-1], None)
@@ -124,7 +117,8 @@ class TracingPickler:
                     self._measure(location, range(start, tell()), range(first, len(attachments)))
                 continue
             obj, location, role = child
-            if len(frames) == _PICKLE_DEPTH and location is not None and self._converter.is_new("deep"):
+            if len(frames) == _PICKLE_DEPTH and location is not None and not self._noted_depth:
+                self._noted_depth = True
                 self._converter.notes.append(Note("deep", type(obj), location.head or location))
             run = self._count_new(obj, opened[-1][4]) if len(frames) > ENDLESS else 0
             if run > ENDLESS:
@@ -138,14 +132,15 @@ class TracingPickler:
             if id(obj) in self._unsendable:
                 frames.append(_raising(self._unsendable[id(obj)].error))
             else:
-                frames.append(containers.get(type(obj), self._object)(obj, location, role))
+                frames.append(_CONTAINERS.get(type(obj), TracingPickler._object)(self, obj, location, role))
         return None
 
     def _count_new(self, obj: object, run: int) -> int:
-        if type(obj) in self._containers or type(obj) is Call:
+        if type(obj) in _CONTAINERS or type(obj) is Call:
             return run
         if not self._old_ids:
-            self._old_objects.append(objects := gc.get_objects())
+            with python_internals.gc_unfrozen():
+                self._old_objects.append(objects := gc.get_objects())
             self._old_ids = set(map(id, objects))
         if id(obj) in self._old_ids:
             self._old_ids.discard(id(obj))  # met again, it is a reduction that contains itself
@@ -335,6 +330,17 @@ class TracingPickler:
         if cls in self._converter.dispatch_table:
             return self._converter.dispatch_table[cls](obj)
         return NotImplemented if issubclass(cls, type) else obj.__reduce_ex__(PROTOCOL)
+
+
+_CONTAINERS: dict[type, Callable[[TracingPickler, Any, ObjectPath | None, Role], Frame]] = {
+    tuple: TracingPickler._tuple,
+    list: TracingPickler._list,
+    dict: TracingPickler._dict,
+    set: TracingPickler._set,
+    frozenset: TracingPickler._set,
+    str: TracingPickler._blob,
+    bytes: TracingPickler._blob,
+}
 
 
 def _by_name(obj: object, name: Reduction) -> bytes:

@@ -21,9 +21,8 @@ from typing import Any
 from spawnsafe import _options, _rebuild
 from spawnsafe._options import Inherit
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable
-from spawnsafe._pickling.inspection import definer, is_storage
+from spawnsafe._pickling.inspection import definer, globals_read, is_storage
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
-from spawnsafe._pickling.reducers.modules import globals_read
 from spawnsafe._state import fields, logs, providers, settings
 from spawnsafe._state.discovery import Discovery, Step
 from spawnsafe._state.project import Project
@@ -120,9 +119,9 @@ class _Pass:
             self._root_is_written = True
             if any(id(holder) in self._reachable for holder in incomplete):
                 self._blame_root()
-            written = self._write_extras(0)
+            self._write_extras()
             self._write_steps(self._small_ones(plan.unread))
-            self._write_extras(written)
+            self._write_extras()
             if self._finalized:
                 self._writer.try_write(Call(fields.never_finalize, self._finalized), "")
             self._write_steps(snapshot.last)
@@ -150,17 +149,12 @@ class _Pass:
         self._step = None
         return failed
 
-    def _write_extras(self, start: int) -> int:
-        """Write the converter's extras from an index on, and return where they end."""
-        extras = self._converter.extras
-        while start < len(extras) and self._packer.with_extras:
-            step = extras[start].step
-            if not self._writer.try_write(step, step.name):
+    def _write_extras(self) -> None:
+        for step, _ in self._converter.unwritten_extras() if self._packer.with_extras else ():
+            if not self._writer.try_write(step, step.name) and not self._converter.speculating:
                 reported = {each.path.removeprefix("__main__.") for each in self._payload.not_inherited if each.matters}
                 if step.name.removeprefix("<global ").removesuffix(">") not in reported:
                     self._payload.not_inherited.append(NotInherited("not-inherited", step.name, type(step.args[-1])))
-            start += 1
-        return start
 
     def _made_a_class(self) -> bool:
         return any(issubclass(note.subject, type) for note in self._payload.notes if note.kind == "by-value")

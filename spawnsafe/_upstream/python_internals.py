@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
+import dis
+import functools
 import gc
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 PythonUnpickler: Any = pickle._Unpickler
 NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 # Bits of `type.__flags__`. A class statement makes a heap type that is not immutable.
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 NOT_INSTANTIABLE_TYPE = 1 << 7
+# Python 3.12 counts a few hundred immortal objects as frozen.
+_FROZEN_AT_START = 1000
 
 
 def thread_target(thread: Any) -> Any:
@@ -26,6 +31,19 @@ def main_thread_frame() -> types.FrameType | None:
     import threading
 
     return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+@contextlib.contextmanager
+def gc_unfrozen() -> Iterator[None]:
+    """Let `gc.get_objects` and `gc.get_referrers` see what `gc.freeze` has hidden from them."""
+    was_frozen = gc.get_freeze_count() > _FROZEN_AT_START
+    if was_frozen:
+        gc.unfreeze()
+    try:
+        yield
+    finally:
+        if was_frozen:
+            gc.freeze()
 
 
 def ctypes_data_type() -> type:
@@ -49,8 +67,6 @@ def slot_names(cls: type) -> list[str]:
 
 
 def lru_cache_type() -> type:
-    import functools
-
     return functools._lru_cache_wrapper
 
 
@@ -94,6 +110,56 @@ def temporary_file_closer_type() -> type:
 
 def owns_rlock(lock: Any) -> bool:
     return lock._is_owned()
+
+
+class Channel(NamedTuple):
+    """Where multiprocessing is about to write a message."""
+
+    connection: Any = None
+    is_queue: bool = False
+    is_task: bool = False
+
+
+def channel_being_written() -> Channel:
+    """Find the call in multiprocessing that is pickling a message in this thread. It passes on only the object."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("spawnsafe."):
+        frame = frame.f_back
+    where = frame and (frame.f_globals.get("__name__"), frame.f_code.co_name)
+    if where == ("multiprocessing.queues", "put"):
+        return Channel(_local_variable(frame, "self")._writer, is_queue=True)
+    if where == ("multiprocessing.queues", "_feed"):
+        is_task = type(_local_variable(frame, "obj")).__name__ == "_CallItem"
+        return Channel(getattr(_local_variable(frame, "send_bytes"), "__self__", None), True, is_task)
+    if where == ("multiprocessing.connection", "send"):
+        is_task = frame.f_back is not None and frame.f_back.f_globals.get("__name__") == "multiprocessing.pool"
+        return Channel(_local_variable(frame, "self"), is_task, is_task)
+    return Channel()
+
+
+def _local_variable(frame: types.FrameType, name: str) -> Any:
+    variables = frame.f_locals
+    value = variables.get(name)
+    if sys.version_info < (3, 13) and frame.f_trace is None:
+        variables.clear()  # the frame keeps this copy, which would keep the message alive
+    return value
+
+
+def task_parts(task: Any) -> dict[str, Any]:
+    """The user's function and arguments in a message from a Pool or a ProcessPoolExecutor."""
+    fn, args, kwargs = task[2:] if type(task) is tuple else (task.fn, task.args, task.kwargs)
+    if getattr(fn, "__module__", None) == "multiprocessing.pool":  # a chunk of `map` or `starmap`
+        return dict(zip(("fn", "items"), args[0], strict=False))
+    if getattr(getattr(fn, "func", None), "__module__", None) == "concurrent.futures.process":
+        return {"fn": fn.args[0], "items": args[0]}
+    return {"fn": fn, "args": args, "kwargs": kwargs}
+
+
+def has_spawned_children() -> bool:
+    """Whether a child that was not forked has yet to be joined. `active_children` would also reap them."""
+    from multiprocessing import process
+
+    return any(getattr(child._popen, "method", "") != "fork" for child in list(process._children))  # type: ignore[attr-defined]
 
 
 def forget_exit_handlers() -> None:
@@ -144,8 +210,40 @@ def dataclass_marker_types() -> tuple[type, type]:
     return dataclasses._FIELD_BASE, type(dataclasses.MISSING)  # type: ignore[attr-defined]
 
 
-def global_names(code: types.CodeType) -> Mapping[str, None]:
-    """The global names that the code, or code nested in it, reads or writes."""
-    from cloudpickle import cloudpickle
+class GlobalUses(NamedTuple):
+    """The global names that a piece of code, or code nested in it, uses."""
 
-    return cloudpickle._extract_code_globals(code)
+    read: tuple[str, ...]
+    written: frozenset[str]
+    written_first: frozenset[str]  # written before the first read, if there is any
+
+
+@functools.lru_cache(maxsize=4096)
+def global_uses(code: types.CodeType) -> GlobalUses:
+    read: dict[str, None] = {}
+    # A class body falls back on the globals for the names that it has not bound. It always reads `__name__`.
+    written, written_first, in_class = set(), set(), {"__name__", "__annotations__"}
+    for step in dis.get_instructions(code):
+        if step.opname == "STORE_GLOBAL":
+            written.add(step.argval)
+            if step.argval not in read:
+                written_first.add(step.argval)
+        elif step.opname == "STORE_NAME":
+            in_class.add(step.argval)
+        elif step.opname in ("LOAD_GLOBAL", "DELETE_GLOBAL") or (
+            step.opname in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS") and step.argval not in in_class
+        ):
+            read[step.argval] = None
+    for nested in map(global_uses, nested_code(code)):
+        written |= nested.written
+        written_first |= nested.written_first - read.keys()
+        read.update(dict.fromkeys(nested.read))
+    return GlobalUses(tuple(read), frozenset(written), frozenset(written_first))
+
+
+def global_names(code: types.CodeType) -> tuple[str, ...]:
+    return global_uses(code).read
+
+
+def nested_code(code: types.CodeType) -> list[types.CodeType]:
+    return [const for const in code.co_consts if type(const) is types.CodeType]

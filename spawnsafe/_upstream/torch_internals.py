@@ -35,6 +35,11 @@ def is_tensor_subclass_rebuild(function: object) -> bool:
     return function is torch._tensor._rebuild_from_type_v2
 
 
+def parameter_state(reduction: tuple[Any, ...]) -> Any:
+    """The attributes in what `Parameter.__reduce_ex__` returned, if it had any."""
+    return reduction[1][3] if len(reduction[1]) > 3 else None
+
+
 def as_tensor_type(cls: type, data: Any, requires_grad: bool) -> Any:
     import torch
 

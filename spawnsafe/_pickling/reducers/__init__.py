@@ -1,58 +1,72 @@
 """The table of conversions. A new type is one short function in its family's file, and one entry there.
 
-A family has `BY_TYPE` for exact types, `by_shape(cls)` for others, or both.
+A family has `BY_TYPE` for exact types, `for_class(cls)` for the others, or both.
 """
 
 from __future__ import annotations
 
 import copyreg
+import functools
+import types
 
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Call as Call
 from spawnsafe._pickling.converter import Conversion, Converter
-from spawnsafe._pickling.converter import Reduction as Reduction
+from spawnsafe._pickling.inspection import has_user_hooks
 from spawnsafe._pickling.reducers import (
-    arrays,
     classes,
     files,
     functions,
+    instances,
     modules,
     processes,
-    shapes,
     tensors,
     threads,
     torch_programs,
-    views,
     weak,
 )
 
-CODE_CONVERSIONS: dict[type, Conversion] = {**modules.BY_TYPE, **functions.BY_TYPE, **classes.BY_TYPE}
+_CODE_BY_TYPE: dict[type, Conversion] = {**modules.BY_TYPE, **functions.BY_TYPE, **classes.BY_TYPE}
+# Instances of these types, or of their subclasses, are all that a message converts.
+CODE_TYPES = tuple(_CODE_BY_TYPE)
 _BY_TYPE: dict[type, Conversion] = {
-    **CODE_CONVERSIONS,
-    **functions.OUTSIDE_MESSAGES,
+    **_CODE_BY_TYPE,
+    functools.partial: functions.partial_with_attributes,
     **files.BY_TYPE,
+    **instances.BY_TYPE,
     **processes.BY_TYPE,
     **threads.BY_TYPE,
-    **views.BY_TYPE,
     **weak.BY_TYPE,
 }
-_BY_SHAPE = [classes, modules, tensors, torch_programs, weak, threads, processes, files, arrays, shapes]
+_FAMILIES = [classes, modules, tensors, torch_programs, weak, threads, processes, files, instances]
 
 
 def find_conversion(cls: type, converter: Converter) -> Conversion | None:
-    """Called once for each type in a pass. None leaves the type to pickle."""
+    """Return the conversion for a class, or None to leave it to pickle. Called once for each class in a pass."""
     return registry.find(cls, converter, _built_in(cls, converter))
 
 
-def _built_in(cls: type, converter: Converter) -> Conversion | None:
-    if cls in copyreg.dispatch_table and cls not in CODE_CONVERSIONS:
+def find_code_conversion(cls: type, converter: Converter) -> Conversion | None:
+    return _CODE_BY_TYPE.get(cls) or (None if cls in converter.dispatch_table else classes.for_class(cls))
+
+
+def find_own_hook(cls: type, converter: Converter) -> Conversion | None:
+    """Return a conversion that does just what pickle would, but calls a user's hook only once for all passes."""
+    if cls is type or cls is types.FunctionType:
         return None
+    if cls in converter.dispatch_table:
+        return lambda obj, converter: converter.ask(obj, converter.dispatch_table[cls])
+    return _ask if has_user_hooks(cls) and not issubclass(cls, type) else None
+
+
+def _ask(obj: object, converter: Converter) -> object:
+    return converter.ask(obj)
+
+
+def _built_in(cls: type, converter: Converter) -> Conversion | None:
+    if cls in copyreg.dispatch_table and cls not in _CODE_BY_TYPE:
+        return find_own_hook(cls, converter)
     if cls in _BY_TYPE:
         return _BY_TYPE[cls]
-    if cls in converter.dispatch_table:
-        return tensors.by_shape(cls)
-    return next(filter(None, (family.by_shape(cls) for family in _BY_SHAPE)), None)
-
-
-def find_code_conversion(cls: type, converter: Converter) -> Conversion | None:
-    return CODE_CONVERSIONS.get(cls) or (None if cls in converter.dispatch_table else classes.by_shape(cls))
+    if cls in converter.dispatch_table:  # multiprocessing's reducer does the work, unless it is a tensor's
+        return tensors.for_class(cls) or processes.for_class(cls)
+    return next(filter(None, (family.for_class(cls) for family in _FAMILIES)), None) or find_own_hook(cls, converter)

@@ -156,5 +156,5 @@ BY_TYPE: dict[type, Conversion] = {
 }
 
 
-def by_shape(cls: type) -> Conversion | None:
+def for_class(cls: type) -> Conversion | None:
     return _class if issubclass(cls, type) else None

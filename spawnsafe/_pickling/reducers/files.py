@@ -95,7 +95,7 @@ def _temporary_file_closer(closer: Any, converter: Converter) -> Reduction:
 BY_TYPE: dict[type, Conversion] = {python_internals.temporary_file_closer_type(): _temporary_file_closer}
 
 
-def by_shape(cls: type) -> Conversion | None:
+def for_class(cls: type) -> Conversion | None:
     if cls in (io.TextIOWrapper, io.FileIO, *_BUFFERED):
         return _file
     # A notebook or a test runner has stream classes of its own. StringIO and its like hold their own text.

@@ -15,10 +15,10 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, labelled, then
-from spawnsafe._pickling.inspection import closure_variables, instance_dict
+from spawnsafe._pickling.inspection import closure_variables, globals_read, instance_dict
 from spawnsafe._pickling.receiver_imports import resolves
 from spawnsafe._pickling.reducers import inferred
-from spawnsafe._pickling.reducers.modules import globals_for, globals_read, has_arrived, provide, submodule_imports
+from spawnsafe._pickling.reducers.modules import globals_for, has_arrived, provide, submodule_imports
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import python_internals, torch_internals
 
@@ -27,18 +27,19 @@ _DASH_C = "<python -c>"
 
 
 def goes_by_name(thing: Any, converter: Converter) -> bool:
-    """Decide for a function or class, and see to the globals that it reads if it stays a name."""
+    """Whether a function or class is sent as its name. If it is, the guarded globals that it reads are sent too."""
     if not converter.receiver.can_import(thing):
         converter.distrusted_a_name |= resolves(thing)
         return False
     if thing.__module__ in MAIN_NAMES and converter.destination.is_child:
         inferred.from_script(thing, converter)
+    converter.reachable.modules.add(thing.__module__)
     return True
 
 
 def _function(function: types.FunctionType, converter: Converter) -> Reduction:
     home, present = globals_for(function.__globals__, converter)
-    # One that came by value has a name here that may mean nothing where it is going back to.
+    # A function received by value is returned by value: the parent may not have it under this name.
     returning = present and converter.receiver.trusts_main and has_arrived(function.__globals__)
     if not returning and goes_by_name(function, converter):
         return NotImplemented
@@ -61,9 +62,9 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
     elif has_state:
         name = None
     # One call for each cell, so that functions which share a variable still do.
-    empty_cells = tuple(converter.once(("cell", id(c)), lambda c=c: (Call(_rebuild.cell), c))[0] for c in cells)  # type: ignore[misc]
+    empty_cells = tuple(converter.cells.setdefault(id(cell), (Call(_rebuild.cell), cell))[0] for cell in cells)
     if _is_from_dash_c(function):
-        code = converter.once(("renamed", code), lambda: _renamed(function.__code__))
+        code = _renamed(code)
     return then(make, (home, code, empty_cells, name), _rebuild.finish, steps)
 
 
@@ -114,8 +115,9 @@ def _global_steps(function: types.FunctionType, home: Call, present: bool, conve
 def _source_steps(function: types.FunctionType, converter: Converter) -> list[Call]:
     """The lines of a notebook cell or of `python -c`, which a traceback over there could not read from disk."""
     filename = _DASH_C if _is_from_dash_c(function) else function.__code__.co_filename
-    if converter.destination.outlives_process or not converter.is_new(("source", filename)):
+    if converter.destination.outlives_process or filename in converter.sent_sources:
         return []
+    converter.sent_sources.add(filename)
     if filename == _DASH_C and filename not in linecache.cache:
         command = sys.orig_argv[-len(sys.argv)]
         lines = command.removeprefix("-c").splitlines(keepends=True)
@@ -154,6 +156,8 @@ def _method(method: types.MethodType, converter: Converter) -> Reduction:
     found = inspect.getattr_static(cls, name, None)
     found = found.__func__ if type(found) is classmethod else found
     if found is function and (owner is cls or name not in instance_dict(owner)) and converter.receiver.can_import(cls):
+        if converter.destination.is_child:
+            inferred.from_script(function, converter)
         return getattr, (owner, name)
     converter.note("bound-method", method)
     return _rebuild.method, (labelled(".__func__", function), labelled(".__self__", owner))
@@ -174,7 +178,7 @@ def _cached_property(descriptor: Any, converter: Converter) -> Reduction:
     return type(descriptor), (descriptor.func,), {"attrname": descriptor.attrname}
 
 
-def _partial(partial: functools.partial[Any], converter: Converter) -> Reduction:
+def partial_with_attributes(partial: functools.partial[Any], converter: Converter) -> Reduction:
     """multiprocessing's reducer drops a partial's attributes, such as those from `functools.wraps`."""
     if converter.destination.has_attachments and vars(partial):
         converter.best_effort([Call(setattr, partial, k, v, label=f".{k}") for k, v in vars(partial).items()])
@@ -188,4 +192,3 @@ BY_TYPE: dict[type, Conversion] = {
     python_internals.lru_cache_type(): _lru_cache,
     functools.cached_property: _cached_property,
 }
-OUTSIDE_MESSAGES: dict[type, Conversion] = {functools.partial: _partial}

@@ -1,4 +1,4 @@
-"""Module objects, and the homes in which rebuilt functions keep their globals."""
+"""Module objects, and the namespaces in which rebuilt functions keep their globals."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, then
-from spawnsafe._pickling.inspection import namespace_of, pickles_itself
+from spawnsafe._pickling.inspection import names_in, namespace_of, pickles_itself
 from spawnsafe._pickling.receiver_imports import is_current
-from spawnsafe._upstream import python_internals
 
 _MACHINERY = frozenset({"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__"})
 
 
 def globals_for(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
-    """What loads as the receiver's side of these globals, and whether the receiver has their values."""
-    return converter.once(("home", id(namespace)), lambda: (*_find_home(namespace, converter), namespace))[:2]
+    """Return a call that loads as the receiver's side of these globals, and whether that already has their values."""
+    if id(namespace) not in converter.namespaces:
+        converter.namespaces[id(namespace)] = (*_find_home(namespace, converter), namespace)
+    return converter.namespaces[id(namespace)][:2]
 
 
 def _find_home(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
@@ -54,11 +55,6 @@ def _known_token(namespace: dict[str, Any]) -> str | None:
     return next((token for token, home in reversed(receiver) if _rebuild.namespace(home) is namespace), None)
 
 
-def globals_read(function: types.FunctionType) -> dict[str, Any]:
-    namespace = function.__globals__
-    return {name: namespace[name] for name in python_internals.global_names(function.__code__) if name in namespace}
-
-
 def provide(home: Call, name: str, value: Any, converter: Converter) -> Call:
     if converter.destination is Destination.MESSAGE:  # a pool's worker gets the same global with every task
         return Call(_rebuild.refresh, home, name, _fingerprint(value), value)
@@ -83,7 +79,7 @@ def _fingerprint(value: Any) -> int:
 def submodule_imports(code: types.CodeType, values: list[Any], converter: Converter) -> list[Call]:
     """`import xml.dom` binds only `xml`, so a function that says `xml.dom` needs that import made again."""
     pending = [value for value in values if issubclass(type(value), types.ModuleType)]
-    names = _attribute_names(code) if pending else set()
+    names = names_in(code) if pending else set()
     imports = []
     while pending:
         parent = namespace_of(pending.pop()).get("__name__")
@@ -93,11 +89,6 @@ def submodule_imports(code: types.CodeType, values: list[Any], converter: Conver
                 if namespace_of(sys.modules[name]).get("__name__") == name:
                     pending.append(sys.modules[name])
     return imports
-
-
-def _attribute_names(code: types.CodeType) -> set[str]:
-    nested = (_attribute_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
-    return set(code.co_names).union(*nested)
 
 
 def _module(module: types.ModuleType, converter: Converter) -> Reduction:
@@ -120,5 +111,5 @@ def _module(module: types.ModuleType, converter: Converter) -> Reduction:
 BY_TYPE: dict[type, Conversion] = {types.ModuleType: _module}
 
 
-def by_shape(cls: type) -> Conversion | None:
+def for_class(cls: type) -> Conversion | None:
     return _module if issubclass(cls, types.ModuleType) and not pickles_itself(cls) else None

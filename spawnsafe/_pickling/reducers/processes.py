@@ -5,12 +5,19 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+import weakref
 from multiprocessing import connection, synchronize
 from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling.converter import Conversion, Converter, Destination, Reduction, Unsendable
 from spawnsafe._pickling.inspection import pickles_itself
+from spawnsafe._pickling.receiver_imports import ReceiverImports
+
+# The ends of pipes, and so of queues, that were sent to a spawned child, with what that child can import.
+sent_connections: weakref.WeakKeyDictionary[Any, ReceiverImports] = weakref.WeakKeyDictionary()
+# On Windows, a pipe's end is of a class of its own.
+_CONNECTIONS = (connection.Connection, getattr(connection, "PipeConnection", connection.Connection))
 
 
 def handle_types() -> tuple[type, ...]:
@@ -30,16 +37,21 @@ def _semaphore(semaphore: Any, converter: Converter) -> Reduction:
     return NotImplemented
 
 
-def _link(link: Any, converter: Converter) -> Reduction:
-    # Outside multiprocessing's pickler these go quietly, as a descriptor's number or a server's address.
-    if not converter.destination.is_child and converter.destination is not Destination.NESTED:
+def _connection(end: Any, converter: Converter) -> Reduction:
+    # Outside a process start, a connection would quietly go as the number of a descriptor.
+    # A spare copy of a pipe's end would keep its reader from ever seeing the end of the data.
+    if converter.destination.outlives_process or converter.speculating:
         raise Unsendable("live-only")
+    if converter.destination in (Destination.CHILD, Destination.NESTED):
+        sent_connections[end] = converter.receiver
     return NotImplemented
 
 
 def _manager_proxy(proxy: Any, converter: Converter) -> Reduction:
-    # `portable` is mostly used between live processes, where plain pickle sends a proxy well.
-    return NotImplemented if converter.destination is Destination.BYTES else _link(proxy, converter)
+    # A proxy holds the address of a server. `portable` is mostly used between live processes, where that is enough.
+    if converter.destination is Destination.FILE:
+        raise Unsendable("live-only")
+    return NotImplemented
 
 
 def _environment(environment: Any, converter: Converter) -> Reduction:
@@ -53,12 +65,12 @@ def _environment(environment: Any, converter: Converter) -> Reduction:
 BY_TYPE: dict[type, Conversion] = {type(os.environ): _environment}
 
 
-def by_shape(cls: type) -> Conversion | None:
+def for_class(cls: type) -> Conversion | None:
     managers = sys.modules.get("multiprocessing.managers")
     if issubclass(cls, handle_types()) and not pickles_itself(cls):
         return _handle
     if issubclass(cls, synchronize.SemLock):
         return _semaphore
-    if issubclass(cls, connection.Connection):
-        return _link
+    if issubclass(cls, _CONNECTIONS):
+        return _connection
     return _manager_proxy if managers and issubclass(cls, managers.BaseProxy) else None

@@ -1,21 +1,73 @@
-"""Tensors and their storages. A storage is only noted here; the transport shares it after the pass."""
+"""Tensors, storages and NumPy arrays. Their memory is only attached here; the transport shares it after the pass."""
 
 from __future__ import annotations
 
+import ctypes
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import PROTOCOL, Call, Conversion, Converter, Destination, Reduction, then
-from spawnsafe._pickling.inspection import definer, fields, is_storage, pickles_itself
-from spawnsafe._upstream import torch_internals
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, then
+from spawnsafe._pickling.inspection import is_storage, pickles_itself
+from spawnsafe._upstream import mp_internals, torch_internals
+
+# From this size an array travels beside the stream, so that ranks can map it and need not copy it.
+_LARGE_ARRAY = 1 << 16
+
+
+def _array(array: Any, converter: Converter) -> Reduction:
+    # Under torch's protocol an array arrives in native byte order and contiguous. Protocol 5 would keep it as it is.
+    if array.nbytes < _LARGE_ARRAY or not converter.destination.has_attachments:
+        return NotImplemented
+    if not array.dtype.isnative or array.dtype.hasobject:
+        return NotImplemented
+    function, args, *rest = (array if array.flags.forc else array.copy("C")).__reduce_ex__(5)
+    return function, tuple(_attach(arg, converter) if type(arg) is pickle.PickleBuffer else arg for arg in args), *rest
+
+
+def _attach(buffer: pickle.PickleBuffer, converter: Converter) -> Call:
+    function, args = converter.attach(id(buffer), buffer)
+    return Call(function, *args)
 
 
 def _storage(storage: Any, converter: Converter) -> Reduction:
-    if not converter.destination.has_attachments or storage.device.type == "meta":
+    if storage.device.type == "meta":
         return NotImplemented
-    return converter.attach(("storage", torch_internals.storage_identity(storage)), storage)
+    if converter.destination is Destination.NESTED:
+        # Only once: the child can be handed a descriptor, or a reference to GPU memory, only once.
+        return converter.ask(storage, _share_now)
+    if not converter.destination.has_attachments:
+        return NotImplemented
+    key = ("storage", torch_internals.storage_identity(storage))
+    if converter.speculating and key not in converter.attachments and storage.nbytes() and not storage.is_shared():
+        return _private_copy(storage, converter)
+    return converter.attach(key, storage)
+
+
+def _share_now(storage: Any) -> Reduction:
+    torch, reducers = sys.modules["torch"], mp_internals.forking_reducers()
+    if storage.device.type == "cpu":
+        return reducers[torch.UntypedStorage](storage)
+    # torch shares device memory only as a tensor, so wrap the whole storage in one.
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    function, args = reducers[torch.Tensor](whole)
+    return torch.Tensor.untyped_storage, (Call(function, *args),)
+
+
+def _private_copy(storage: Any, converter: Converter) -> Reduction:
+    """Send a storage's bytes, which leaves it where it is."""
+    host = storage.cpu()
+    memory: Any = (ctypes.c_char * host.nbytes()).from_address(host.data_ptr())
+    memory.owner = host
+    return _storage_over, (_attach(pickle.PickleBuffer(memory), converter), str(storage.device))
+
+
+def _storage_over(memory: memoryview, device: str) -> Any:
+    import torch
+
+    return torch.frombuffer(memory, dtype=torch.uint8).to(device).untyped_storage()
 
 
 def _note_lost_history(tensor: Any, converter: Converter) -> None:
@@ -60,7 +112,7 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
 
 def _parameter_subclass(parameter: Any, converter: Converter) -> Reduction:
     arguments = (type(parameter), parameter.data, parameter.requires_grad)
-    state = parameter.__getstate__() if definer(type(parameter), "__getstate__") else fields(parameter)
+    state = torch_internals.parameter_state(converter.ask(parameter))
     own_setter = pickles_itself(type(parameter), sys.modules["torch"].Tensor, ("__setstate__",))
     return _rebuild.parameter, arguments, state, None, None, None if own_setter else _rebuild.set_fields
 
@@ -68,7 +120,7 @@ def _parameter_subclass(parameter: Any, converter: Converter) -> Reduction:
 def _tensor_subclass(tensor: Any, converter: Converter) -> Reduction:
     """torch passes the attributes to the constructor, where one that leads back to the tensor is lost."""
     _note_lost_history(tensor, converter)
-    reduction = tensor.__reduce_ex__(PROTOCOL)
+    reduction = converter.ask(tensor)
     if not torch_internals.is_tensor_subclass_rebuild(reduction[0]):
         return reduction
     rebuild, cls, args, state = reduction[1]
@@ -82,8 +134,10 @@ def _generator(generator: Any, converter: Converter) -> Reduction:
     return NotImplemented
 
 
-def by_shape(cls: type) -> Conversion | None:
+def for_class(cls: type) -> Conversion | None:
     torch = sys.modules.get("torch")
+    if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return _array
     if torch is None:
         return None
     if cls is torch.UntypedStorage:

@@ -62,6 +62,6 @@ _BY_BASE: dict[type, Conversion] = {
 }
 
 
-def by_shape(cls: type) -> Conversion | None:
+def for_class(cls: type) -> Conversion | None:
     bases = (base for base in _BY_BASE if issubclass(cls, base) and not pickles_itself(cls, base))
     return _BY_BASE.get(next(bases, object))

@@ -16,7 +16,7 @@ def _parametrized(module: Any, converter: Converter) -> Reduction:
     converter.note("parametrized", module)
     cls = type(module)
     getstate = getattr(cls.__mro__[1], "__getstate__", fields)
-    return _rebuild.blank, (cls, (), {}), getstate(module)
+    return _rebuild.blank, (cls, (), {}), converter.ask(module, getstate)
 
 
 def _script_module(module: Any, converter: Converter) -> Reduction:
@@ -42,7 +42,7 @@ def _compile_context(context: Any, converter: Converter) -> Reduction:
     return _rebuild.compile_context, torch_internals.compile_options(context)
 
 
-def by_shape(cls: type) -> Conversion | None:
+def for_class(cls: type) -> Conversion | None:
     torch = sys.modules.get("torch")
     if torch is None:
         return None

@@ -17,16 +17,16 @@ _STAYS_BEHIND = object()
 
 
 def _link(target: Any, converter: Converter) -> Any:
-    """What to send for a target. A first pass only takes note of it, and gets None."""
+    """Return what to send for a weak reference's target. The first pass only records the target, and gets None."""
     if converter.travelling is None:
         converter.weak_targets[id(target)] = target
         return None
     if id(target) in converter.travelling or _is_named(target, converter):
         return target
     # Looking through every module takes a while, so give up on a graph with many stray targets.
-    searches = converter.once("searches for globals", list)
+    searches = converter.once(_link, list)
     if len(searches) < 50:
-        found = converter.once(("global", id(target)), lambda: converter.receiver.global_name(target))
+        found = converter.once((_link, id(target)), lambda: converter.receiver.global_name(target))
         if found is not None:
             return Call(_rebuild.imported_global, *found)
         searches.append(target)
@@ -100,7 +100,7 @@ def _container(container: Any, converter: Converter) -> Reduction:
 BY_TYPE: dict[type, Conversion] = {weakref.ProxyType: _proxy, weakref.CallableProxyType: _proxy}
 
 
-def by_shape(cls: type) -> Conversion | None:
+def for_class(cls: type) -> Conversion | None:
     if issubclass(cls, weakref.ref) and not pickles_itself(cls):
         return _reference
     if any(issubclass(cls, base) and not pickles_itself(cls, base) for base in _CONTAINERS):

@@ -1,12 +1,15 @@
-"""Objects that pickle without complaint and then load wrongly, or not at all."""
+"""Ordinary objects that pickle loads wrongly or not at all: wrappers, exceptions and views of dictionaries."""
 
 from __future__ import annotations
 
+import functools
+from collections import OrderedDict
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import PROTOCOL, Conversion, Converter, Reduction, then
+from spawnsafe._pickling.converter import Conversion, Converter, Reduction, labelled, then
 from spawnsafe._pickling.inspection import definer, fields, instance_dict, native_base, pickles_itself, slots
+from spawnsafe._upstream import python_internals
 
 _REDUCERS = ("__reduce_ex__", "__reduce__")
 
@@ -41,18 +44,17 @@ def _probe(cls: Any) -> tuple[bool, str | None]:
     return True, None
 
 
-def _forwarding(obj: Any, converter: Converter) -> Reduction:
+def _forwarding(field: str | None, obj: Any, converter: Converter) -> Reduction:
     cls: Any = type(obj)
     if issubclass(cls, dict) and instance_dict(obj) is obj:
         return _own_dict(obj, converter)
-    _, field = converter.once(("probe", cls), lambda: _probe(cls))
-    state = cls.__getstate__(obj) if definer(cls, "__getstate__") else fields(obj)
+    state = _own_reduction(obj, converter)[2] if definer(cls, "__getstate__") else fields(obj)
     if _inherited_state_drops(obj, field, state):
         state = fields(obj)
     elif definer(cls, "__setstate__"):
-        return _blank(obj, state, None)
+        return _blank(obj, state, None, converter)
     converter.note("forwarding", obj)
-    return _blank(obj, state, _rebuild.set_fields)
+    return _blank(obj, state, _rebuild.set_fields, converter)
 
 
 def _inherited_state_drops(obj: Any, field: str | None, state: Any) -> bool:
@@ -65,11 +67,15 @@ def _inherited_state_drops(obj: Any, field: str | None, state: Any) -> bool:
     return inherited and wraps_its_base and isinstance(state, dict) and field not in state
 
 
-def _blank(obj: Any, state: Any, setter: Any) -> Reduction:
-    """`object.__reduce_ex__`, which on Python 3.10 would ask the wrapped object for the state."""
+def _own_reduction(obj: Any, converter: Converter) -> tuple[Any, ...]:
+    return (*converter.ask(obj), None, None, None)[:5]
+
+
+def _blank(obj: Any, state: Any, setter: Any, converter: Converter) -> Reduction:
+    """Do what `object.__reduce_ex__` does, except that on Python 3.10 it asks the wrapped object for the state."""
     cls = type(obj)
     if native_base(cls) not in (object, dict, list, tuple):
-        function, args, _, items, pairs = (*obj.__reduce_ex__(PROTOCOL), None, None, None)[:5]
+        function, args, _, items, pairs = _own_reduction(obj, converter)
         return function, args, state, items, pairs, setter
     args, kwargs = (), {}
     if definer(cls, "__getnewargs_ex__"):
@@ -105,7 +111,20 @@ def _builtin_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if base.__module__ == "builtins")
 
 
-def by_shape(cls: type) -> Conversion | None:
+def _view(base: type, kind: str, view: Any, converter: Converter) -> Reduction:
+    """Keep a view attached to the dictionary that travels with it."""
+    converter.note("view", view)
+    return _rebuild.dict_view, (base, kind, labelled(".mapping", python_internals.viewed_mapping(view)))
+
+
+BY_TYPE: dict[type, Conversion] = {
+    type(getattr(base(), kind)()): functools.partial(_view, base, kind)
+    for base in (dict, OrderedDict)
+    for kind in ("keys", "values", "items")
+}
+
+
+def for_class(cls: type) -> Conversion | None:
     if issubclass(cls, BaseException):
         builtin = _builtin_base(cls)
         constructs = pickles_itself(cls, builtin, ("__init__", "__new__"))
@@ -115,5 +134,5 @@ def by_shape(cls: type) -> Conversion | None:
     if definer(cls, "__getattr__"):
         misleads, field = _probe(cls)
         if misleads and (field is not None or not definer(cls, "__setstate__")):
-            return _forwarding
+            return functools.partial(_forwarding, field)
     return _own_dict if native_base(cls) is dict and not pickles_itself(cls, dict) and cls.__dictoffset__ else None
