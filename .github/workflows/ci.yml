@@ -16,7 +16,7 @@ concurrency:
 env:
   PIP_NO_CACHE_DIR: "1"
   # torch's CUDA builds take up to 7 GB in each environment, and a hosted runner promises 14 GB.
-  # So every job first removes these toolchains, which come with the runner.
+  # So every Linux job first removes these toolchains, which come with the runner.
   UNUSED_TOOLCHAINS: /usr/local/lib/android /usr/share/dotnet /usr/share/swift /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
 
 jobs:
@@ -32,6 +32,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2 # for Python under Wine
       - run: bash .ci/run
 
   tests:
@@ -52,6 +53,23 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python -m pip install nox
       - run: nox --error-on-missing-interpreters -s "tests-${{ matrix.python }}"
+
+  other-systems:
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-2025, macos-15]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: python -m pip install nox
+      - run: nox --error-on-missing-interpreters -s tests-3.11 -- -n 2 -m "not large"
 
   images:
     runs-on: ubuntu-24.04
