@@ -32,6 +32,16 @@ def _algorithm(algorithm: Any, converter: Converter) -> Call:
     return Call(_make, type(algorithm).__name__, {}, _settings(algorithm))
 
 
+@reopening.rebuilds(cv2.KeyPoint)
+def _key_point(point: Any, converter: Converter) -> Call:
+    return Call(cv2.KeyPoint, *point.pt, point.size, point.angle, point.response, point.octave, point.class_id)
+
+
+@reopening.rebuilds(cv2.DMatch)
+def _match(match: Any, converter: Converter) -> Call:
+    return Call(cv2.DMatch, match.queryIdx, match.trainIdx, match.imgIdx, match.distance)
+
+
 @reopening.rebuilds(*_classes("SIFT"))
 def _sift(sift: Any, converter: Converter) -> Call:
     picture = numpy.random.default_rng(0).integers(0, 256, (12, 12), numpy.uint8).repeat(4, 0).repeat(4, 1)

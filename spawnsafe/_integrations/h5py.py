@@ -8,7 +8,6 @@ from typing import Any
 
 import h5py
 
-from spawnsafe import _rebuild
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
 
@@ -18,17 +17,19 @@ def _file(file: Any, converter: Converter) -> Call | None:
     if not file:
         return Call(_closed, h5py.File)
     opened = _opened(file, converter)
-    return opened and (
-        Call(_rebuild.last, opened) if type(file) is h5py.File else Call(_as_subclass, type(file), opened)
-    )
+    return opened and Call(_as_class, type(file), opened)
 
 
-@reopening.reopens(h5py.Group, h5py.Dataset, h5py.Datatype)
+@reopening.reopens(h5py.Group, h5py.Dataset, h5py.Datatype, subclasses=True)
 def _member(member: Any, converter: Converter) -> Call | None:
+    if isinstance(member, h5py.File):  # a file is a group too
+        return None
     if not member:
         return Call(_closed, type(member))
     opened = _opened(member.file, converter)
-    return Call(operator.getitem, opened, member.name) if opened and member.name else None
+    return (
+        Call(_as_class, type(member), Call(operator.getitem, opened, member.name)) if opened and member.name else None
+    )
 
 
 @reopening.reopens(h5py.AttributeManager)
@@ -40,7 +41,8 @@ def _attributes(attributes: Any, converter: Converter) -> Call:
 def _opened(file: Any, converter: Converter) -> Call | None:
     if file.mode != "r":
         raise Unsendable("written-handle")
-    return converter.once((h5py.File, file.id.id), lambda: _open_call(file, converter))
+    # The file is kept, or HDF5 would give each dataset of a file that the program has dropped another identifier.
+    return converter.once((h5py.File, file.id.id), lambda: (file, _open_call(file, converter)))[1]
 
 
 def _open_call(file: Any, converter: Converter) -> Call | None:
@@ -49,9 +51,9 @@ def _open_call(file: Any, converter: Converter) -> Call | None:
     options = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": preemption, "swmr": file.swmr_mode}
     if hasattr(access, "get_file_locking") and not access.get_file_locking()[0]:
         options["locking"] = False
-    if file.driver == "sec2" and os.name == "posix":
+    if file.driver == "sec2":
         path = reopening.path_of_descriptor(file.id.get_vfd_handle(), file.filename)
-    elif file.driver in ("sec2", "windows", "stdio", "core"):
+    elif file.driver in ("windows", "stdio", "core"):
         path = reopening.path_of_name(file.filename, converter, kept_open=file.driver != "core")
         options["driver"] = None if file.driver == "windows" else file.driver
     else:
@@ -59,8 +61,8 @@ def _open_call(file: Any, converter: Converter) -> Call | None:
     return Call(reopening.construct, h5py.File, h5py.File, (reopening.same_file(path), "r"), options)
 
 
-def _as_subclass(cls: type, file: Any) -> Any:
-    return reopening.construct(cls, h5py.File, (file.id,), {})
+def _as_class(cls: type, opened: Any) -> Any:
+    return opened if cls is type(opened) else reopening.construct(cls, type(opened), (opened.id,), {})
 
 
 def _closed(cls: type) -> Any:

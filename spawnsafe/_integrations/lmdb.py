@@ -11,6 +11,7 @@ import ctypes
 import gc
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,8 @@ _MOST_DATABASES, _USUAL_DATABASES = 4096, 128
 
 @reopening.reopens(lmdb.Environment)
 def _environment(environment: Any, converter: Converter) -> Call:
+    if _is_closed(environment):
+        return Call(_closed, "environment")
     flags = environment.flags()
     if not flags["readonly"]:
         raise Unsendable("written-handle")
@@ -58,6 +61,8 @@ def _database(database: Any, converter: Converter) -> Call:
 
 @reopening.reopens(lmdb.Transaction)
 def _transaction(transaction: Any, converter: Converter) -> Call:
+    if _is_closed(transaction):
+        return Call(_closed, "transaction")
     environment = _field(transaction, _TRANSACTION_ENVIRONMENT, lmdb.Environment)
     if not environment.flags()["readonly"]:
         raise Unsendable("written-handle")
@@ -65,6 +70,19 @@ def _transaction(transaction: Any, converter: Converter) -> Call:
         raise Unsendable("hidden-state")
     database = _field(transaction, _TRANSACTION_DATABASE, lmdb._Database)
     return Call(_begin, environment, database, bool(_integer(transaction, _TRANSACTION_FLAGS) & _RETURNS_BUFFERS))
+
+
+def _is_closed(obj: Any) -> bool:
+    try:
+        obj.flags() if type(obj) is lmdb.Environment else obj.id()
+    except lmdb.Error:
+        return True
+    return False
+
+
+def _closed(which: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder, lmdb.open(folder) as environment, environment.begin() as transaction:
+        return environment if which == "environment" else transaction
 
 
 def _data_file(environment: Any) -> str:

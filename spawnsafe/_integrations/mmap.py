@@ -9,16 +9,16 @@ from spawnsafe._pickling.converter import Call, Converter, Unsendable
 from spawnsafe._platform import open_files
 
 
-@reopening.reopens(mmap.mmap, mapped_memory.FileMap)
+@reopening.reopens(mmap.mmap, subclasses=True)
 def _map(memory: mmap.mmap, converter: Converter) -> Call | None:
     if memory.closed:
         return Call(reopening.closed, Call(mmap.mmap, -1, 1))
-    memory.size()  # fails for a map that has no file
-    if not mapped_memory.is_read_only(memory):
-        raise Unsendable("written-handle")
     if (place := mapped_memory.place_of(memory, converter)) is None:
         return None
-    mapped = mapped_memory.Mapper.of(converter).map(*place, mmap.ACCESS_READ)
+    if not mapped_memory.is_read_only(memory):
+        raise Unsendable("written-handle")
+    cls = mapped_memory.FileMap if type(memory) is mmap.mmap else type(memory)
+    mapped = mapped_memory.Mapper.of(converter).map(*place, mmap.ACCESS_READ, cls)
     return Call(reopening.at_position, mapped, memory.tell())
 
 

@@ -8,7 +8,6 @@ import netCDF4
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
-from spawnsafe._platform import open_files
 
 # How a variable's values are converted as they are read: the attribute that tells, and the method that sets it.
 _SWITCHES = {
@@ -25,7 +24,7 @@ def _dataset(dataset: Any, converter: Converter) -> Call | None:
         return None
     path = reopening.path_of_name(dataset.filepath(), converter)
     # A dataset does not tell its mode, but its descriptor does.
-    if open_files.may_be_open_for_writing(path):
+    if reopening.files_in_use(converter).may_be_written(path):
         raise Unsendable("written-handle")
     return Call(_open, reopening.same_file(path), getattr(dataset, "auto_complex", False), _switches(dataset))
 

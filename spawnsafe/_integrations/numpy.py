@@ -14,10 +14,12 @@ from spawnsafe._platform import open_files
 
 
 def _array(array: Any, converter: Converter) -> Reduction:
-    if array.base is None or not converter.destination.is_child or type(array) in converter.dispatch_table:
+    if array.base is None or not converter.destination.is_child:
         return NotImplemented
     memory, owner = _backing(array)
     if memory is None or not array.size or array.dtype.hasobject:
+        return NotImplemented
+    if reopening.user_pickles(type(array), numpy.ndarray, converter):
         return NotImplemented
     is_writable = owner is not None and owner.mode in ("r+", "w+") and array.flags.writeable
     is_shared = is_writable and converter.to_inheriting_ranks
@@ -44,7 +46,7 @@ def _backing(array: Any) -> tuple[mmap.mmap | None, Any]:
 
 def _keeps_its_layout(array: Any) -> bool:
     """Pickle makes an array contiguous and native. Of that, only a memmap's strides are worth a difference."""
-    return array.dtype.isnative and array.flags.aligned and (array.flags.forc or type(array) is numpy.memmap)
+    return array.dtype.isnative and array.flags.aligned and (array.flags.forc or isinstance(array, numpy.memmap))
 
 
 def _map_again(array: Any, memory: mmap.mmap, owner: Any, is_shared: bool, converter: Converter) -> Call | None:
@@ -55,7 +57,7 @@ def _map_again(array: Any, memory: mmap.mmap, owner: Any, is_shared: bool, conve
     if place is None and owner is not None and owner.filename and not open_files.IS_COMPLETE:
         start = owner.offset - owner.offset % mmap.ALLOCATIONGRANULARITY
         path = reopening.path_of_name(owner.filename, converter)
-        if open_files.OpenFile(path) in reopening.files_in_use(converter).all:  # or it has been replaced
+        if not reopening.files_in_use(converter).may_be_replaced(path):
             place = path, range(start, start + len(memory))
     if place is None:
         return None
@@ -70,10 +72,11 @@ def _map_again(array: Any, memory: mmap.mmap, owner: Any, is_shared: bool, conve
 
 
 def _view(cls: Any, memory: mapped_memory.FileMap, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
-    array: Any = numpy.ndarray.__new__(numpy.memmap, shape, dtype, memory, offset, strides)
+    map_class = cls if issubclass(cls, numpy.memmap) else numpy.memmap
+    array: Any = numpy.ndarray.__new__(map_class, shape, dtype, memory, offset, strides)
     array._mmap, array.filename, array.offset = memory, memory.path, memory.start + offset
     array.mode = "r+" if memory.access == mmap.ACCESS_WRITE else "c"
-    return array if cls is numpy.memmap else array.view(cls)
+    return array if cls is map_class else array.view(cls)
 
 
 @reopening.reopens(numpy.lib.npyio.NpzFile)
@@ -90,4 +93,4 @@ def _open_archive(path: str, settings: dict[str, Any]) -> Any:
 
 
 registry.register_conversion(numpy.ndarray, _array)
-registry.register_conversion(numpy.memmap, _array)
+registry.register_conversion(numpy.memmap, _array, subclasses=True)

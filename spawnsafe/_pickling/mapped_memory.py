@@ -71,13 +71,13 @@ class Mapper:
             return None
         return self.shared[key].call, part.start - whole.start + whole.start % mmap.ALLOCATIONGRANULARITY
 
-    def map(self, path: str, part: range, access: int) -> Call:
-        """Return what loads as a `FileMap` from the last page boundary before `part` to its end."""
+    def map(self, path: str, part: range, access: int, cls: type = FileMap) -> Call:
+        """Return what loads as a map from the last page boundary before `part` to its end."""
         start = part.start - part.start % mmap.ALLOCATIONGRANULARITY
         if os.path.getsize(path) < part.stop:
             raise reopening.FileGone(path)
         source = reopening.same_file(path) if access == mmap.ACCESS_WRITE else self._file(path)
-        return Call(_map, source, path, start, part.stop - start, access)
+        return Call(_map, cls, source, path, start, part.stop - start, access)
 
     def _file(self, path: str) -> Call:
         if path not in self.files:
@@ -121,12 +121,13 @@ class _Descriptor:
         weakref.finalize(self, os.close, self.number)
 
 
-def _map(source: _Descriptor | str, path: str, start: int, size: int, access: int) -> FileMap:
+def _map(cls: Any, source: _Descriptor | str, path: str, start: int, size: int, access: int) -> mmap.mmap:
     options = open_files.copy_on_write_options() if access == mmap.ACCESS_COPY else {"access": access}
     if isinstance(source, _Descriptor):
-        memory = FileMap(source.number, size, offset=start, **options)
+        memory = mmap.mmap.__new__(cls, source.number, size, offset=start, **options)
     else:
         with open(source, "r+b" if access == mmap.ACCESS_WRITE else "rb") as file:
-            memory = FileMap(file.fileno(), size, offset=start, **options)
-    memory.path, memory.start, memory.access = path, start, access
+            memory = mmap.mmap.__new__(cls, file.fileno(), size, offset=start, **options)
+    if cls is FileMap:
+        memory.path, memory.start, memory.access = path, start, access
     return memory

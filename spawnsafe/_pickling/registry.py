@@ -108,7 +108,7 @@ def _register_again(arguments: tuple[Any, ...]) -> None:
 
 
 def _use_reducer(reducer: Callable[[Any], Reduction], obj: Any, converter: Converter) -> Reduction:
-    reduction = reducer(obj)
+    reduction = converter.ask(obj, reducer)
     if reduction is not NotImplemented:
         converter.note("registered-reducer", obj)
     return reduction

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import multiprocessing.process
 import os
 import re
+import stat
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -111,6 +113,23 @@ def at_position(handle: Any, position: int) -> Any:
     return handle
 
 
+def position_in(stream: Any, open_twin: Callable[[], Any]) -> int:
+    """Return a reader's position. `open_twin` opens the same file in the same way."""
+    with contextlib.suppress(OSError):
+        return stream.tell()
+    # A text file that is being iterated won't tell. Count what is left, find that place, and put it back.
+    with open_twin() as twin:
+        consumed = _characters_left(twin) - _characters_left(stream)
+        twin.seek(0)
+        while consumed:
+            consumed -= len(twin.read(min(consumed, 1 << 20)))
+        return stream.seek(twin.tell())
+
+
+def _characters_left(stream: Any) -> int:
+    return sum(map(len, iter(functools.partial(stream.read, 1 << 20), "")))
+
+
 def files_in_use(converter: Converter) -> OpenFiles:
     return converter.once(OpenFiles, OpenFiles)
 
@@ -133,15 +152,15 @@ def _check_file(path: str, expected: tuple[int, int]) -> str:
 
 def path_of_descriptor(descriptor: int, name: Any = None) -> str:
     """Return an absolute path that leads to a descriptor's file now. `name` is what it was opened as."""
+    status = os.fstat(descriptor)
     candidates = [file.path] if (file := open_files.file_of_descriptor(descriptor)) else []
     if isinstance(name, str | bytes | os.PathLike):
         candidates.insert(0, os.path.abspath(os.fsdecode(name)))
-    for path in candidates:
-        if os.path.isfile(path) and not path.startswith(("/dev/fd/", "/proc/")):  # noqa: SIM102
-            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
-                return path
-    if not candidates or os.path.exists(candidates[-1]) != os.path.isfile(candidates[-1]):
+    if not candidates or not stat.S_ISREG(status.st_mode):
         raise Unsendable("open-file")
+    for path in candidates:
+        if not open_files.names_a_descriptor(path) and os.path.exists(path) and os.path.samestat(os.stat(path), status):
+            return path
     raise FileGone(candidates[-1])
 
 
@@ -152,16 +171,20 @@ def path_of_name(name: Any, converter: Converter, kept_open: bool = True) -> str
     """
     name = os.fsdecode(name)
     path = os.path.realpath(name)
-    if (kept_open and open_files.IS_COMPLETE) or not os.path.exists(path):
-        in_use = files_in_use(converter).all
-        found = in_use & {OpenFile(path), OpenFile(path, is_deleted=True)}
-        if not found and not os.path.isabs(name):
-            ending = os.path.normpath(os.path.join(os.sep, name))
-            found = {file for file in in_use if file.path.endswith(ending)}
-        if len(found) != 1 or (file := found.pop()).is_deleted:
-            raise FileGone(path)
-        return file.path
-    return path
+    starting_folder = multiprocessing.process.ORIGINAL_DIR or ""
+    candidates = {path, os.path.realpath(os.path.join(starting_folder, name))}
+    if kept_open and open_files.IS_COMPLETE:
+        found = files_in_use(converter).all & {OpenFile(each, gone) for each in candidates for gone in (False, True)}
+    else:
+        found = {OpenFile(each) for each in candidates if os.path.exists(each)}
+    if not found and not os.path.isabs(name):
+        ending = os.path.normpath(os.path.join(os.sep, name))
+        found = {file for file in files_in_use(converter).all if file.path.endswith(ending)}
+    if len(found) > 1:
+        raise Unsendable("unknown-file")
+    if not found or (file := found.pop()).is_deleted:
+        raise FileGone(path)
+    return file.path
 
 
 def path_by_content(

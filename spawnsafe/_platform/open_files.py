@@ -40,8 +40,18 @@ class OpenFiles:
             import psutil
 
             return {OpenFile(os.path.realpath(file.path)) for file in psutil.Process().open_files()}
-        opened = filter(None, map(file_of_descriptor, map(int, os.listdir("/proc/self/fd"))))
-        return {*opened, *(_parse(fields[5]) for _, _, fields in self._mappings)}
+        return {*self._descriptors, *(_parse(fields[5]) for _, _, fields in self._mappings)}
+
+    def may_be_written(self, path: str) -> bool:
+        """Return False only if all descriptors that this process has on the file are known to be read-only."""
+        if not IS_COMPLETE:
+            return os.access(path, os.W_OK)
+        numbers = self._descriptors.get(OpenFile(path), ())
+        return any(os.lstat(f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR for number in numbers)
+
+    def may_be_replaced(self, path: str) -> bool:
+        """Return False only if a file that was mapped under this path still has it. Windows sees to that."""
+        return sys.platform != "win32" and OpenFile(path) not in self.all
 
     @functools.cached_property
     def locked_inodes(self) -> set[int]:
@@ -66,8 +76,18 @@ class OpenFiles:
         return IS_COMPLETE and not any(start < address + size and address < end for start, end in self._written)
 
     @functools.cached_property
+    def _descriptors(self) -> dict[OpenFile, list[int]]:
+        found: dict[OpenFile, list[int]] = {}
+        for number in map(int, os.listdir("/proc/self/fd")):
+            if file := file_of_descriptor(number):
+                found.setdefault(file, []).append(number)
+        return found
+
+    @functools.cached_property
     def _mappings(self) -> list[tuple[int, int, list[str]]]:
-        lines = (line.split(maxsplit=5) for line in _lines("/proc/self/maps") if " /" in line)
+        # Linux shows shared memory that has no file as a map of /dev/zero.
+        of_files = (line for line in _lines("/proc/self/maps") if " /" in line and " /dev/zero" not in line)
+        lines = (line.split(maxsplit=5) for line in of_files)
         return [(*_addresses(fields[0]), fields) for fields in lines]
 
     @functools.cached_property
@@ -83,19 +103,22 @@ class OpenFiles:
 
 
 def file_of_descriptor(descriptor: int) -> OpenFile | None:
-    """Return the file that a descriptor is open on, where the system tells."""
+    """Return the file that a descriptor is open on, if it is open on one."""
     with contextlib.suppress(OSError):
-        if (target := os.readlink(f"/proc/self/fd/{descriptor}")).startswith("/"):
+        if sys.platform == "win32":
+            return OpenFile(_path_on_windows(descriptor))
+        elif sys.platform == "darwin":
+            import fcntl
+
+            return OpenFile(os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")))
+        elif (target := os.readlink(f"/proc/self/fd/{descriptor}")).startswith("/"):
             return _parse(target)
     return None
 
 
-def may_be_open_for_writing(path: str) -> bool:
-    """Return False only if all descriptors that this process has on the file are known to be read-only."""
-    if not IS_COMPLETE:
-        return os.access(path, os.W_OK)
-    numbers = [number for number in os.listdir("/proc/self/fd") if file_of_descriptor(int(number)) == OpenFile(path)]
-    return any(os.lstat(f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR for number in numbers)
+def names_a_descriptor(path: str) -> bool:
+    """Return whether a path means one of this process's descriptors, and so another file in another process."""
+    return path.startswith(("/dev/fd/", "/dev/std", "/proc/"))
 
 
 def copy_on_write_options() -> dict[str, int]:
@@ -141,6 +164,17 @@ def _parse(target: str) -> OpenFile:
 
 
 if sys.platform == "win32":
+    import msvcrt
+
+    def _path_on_windows(descriptor: int) -> str:
+        name, handle = ctypes.create_unicode_buffer(32768), ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        if not ctypes.WinDLL("kernel32").GetFinalPathNameByHandleW(handle, name, len(name), 0):
+            raise ctypes.WinError()
+        return _without_prefix(name.value)
+
+    def _without_prefix(path: str) -> str:
+        """Return the usual form of a path from the system. SQLite and other libraries don't know the long form."""
+        return path.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\")
 
     def _mapped_on_windows(address: int, size: int) -> MappedByte | None:
         kernel, pointer = ctypes.WinDLL("kernel32"), ctypes.c_void_p(address)
@@ -150,7 +184,7 @@ if sys.platform == "win32":
             return None
         if not kernel.VirtualQuery(pointer, region, ctypes.c_size_t(ctypes.sizeof(region))):
             return None
-        path, offset = os.path.realpath(rf"\\?\GLOBALROOT{name.value}"), address - region[1]
+        path, offset = _without_prefix(os.path.realpath(rf"\\?\GLOBALROOT{name.value}")), address - region[1]
         # Windows does not tell where in the file a view begins. One that is as long as the file begins at 0.
         view_size = address - address % mmap.PAGESIZE + region[3] - region[1]
         with contextlib.suppress(OSError):

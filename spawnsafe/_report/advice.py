@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import mmap
 import socket
+import sys
 import types
 from multiprocessing import pool, synchronize
 from typing import NamedTuple
@@ -67,7 +68,7 @@ CULPRITS = {
         f"Leave the file in place until the launch, or open it again after the change.\n{LEAVE_OUT}",
     ),
     "unknown-file": Advice(
-        "It does not tell which file it reads, and not exactly one of the open files matches it.", _OWN_OR_NONE
+        "It does not tell exactly which file it reads, and either no file or several files fit.", _OWN_OR_NONE
     ),
     "hidden-state": Advice("It has state that can't be read, so a copy would behave differently.", _OWN_OR_NONE),
     "connection": Advice(
@@ -87,6 +88,11 @@ CULPRITS = {
         f"Take its class from the spawn context, as in {_SPAWN_CONTEXT}.Lock()",
     ),
     "live-only": Advice("It means something only inside running processes, not in a file or a result.", _OWN_OR_NONE),
+    "device-tensor": Advice(
+        "torch can't share this tensor's device memory with another process. That is so on every device but CUDA, "
+        "and for CUDA memory that came from another process or from cudaMallocAsync.",
+        "Send its cpu(), and move that to the device in the child. For a model, call its cpu() before the launch.",
+    ),
     "endless-reduce": Advice(
         "Its __reduce__ or __getstate__ never ends: it gives another object of its kind each time.", PER_PROCESS
     ),
@@ -105,8 +111,6 @@ CULPRITS = {
         'Move what must run only once under `if __name__ == "__main__":`',
     ),
 }
-# The kinds of a part that say nothing about what to do with the library object around it.
-ONLY_OF_A_PART = ("generator", "pointer", "frame", "weak-target", "native-class", "open-file", "unpicklable")
 
 # What forked ranks would inherit from the arguments.
 HAZARDS = {
@@ -122,7 +126,7 @@ HAZARDS = {
     ),
     "inherited-task": Advice(
         "A forked rank would get the handle, but not the thread or process behind it.",
-        "Start it inside fn, and set it to None before the launch.",
+        "Start it inside fn, and keep it out of the arguments.",
     ),
     "inherited-handle": Advice(
         "Its library does not allow this object to be used across a fork.",
@@ -137,7 +141,7 @@ HAZARDS = {
 WARNINGS = {
     "idle-primitive": Advice(
         "Each process gets its own copy of this thread primitive; the copies are not connected.",
-        'To share one between processes, take it from torch.multiprocessing.get_context("spawn").',
+        f"If processes must share it, use a primitive that they can share, such as {_SPAWN_CONTEXT}.Lock()",
     ),
     "non-leaf": Advice(
         "The tensor arrives detached from its autograd history, still requiring grad.",
@@ -161,7 +165,7 @@ WARNINGS = {
         "spawnsafe does not recognise the internals of this release, and leaves it as it is.", "Upgrade spawnsafe."
     ),
     "shared-map": Advice(
-        "With inherit, what ranks write to this memory map reaches its file, as under fork.",
+        "With inherit, what ranks write to this memory map reaches its file.",
         'To keep the file as it is, open the map with mode "c" or "r".',
     ),
     "copied-map": Advice(
@@ -234,6 +238,17 @@ _BY_TYPE: list[tuple[tuple[type, ...], str]] = [
     ((pool.Pool,), "process"),
     ((synchronize.SemLock,), "fork-context"),
 ]
+# The kinds of a part that say nothing about what to do with the library object around it.
+_ONLY_OF_A_PART = (
+    "fork-context",
+    "frame",
+    "generator",
+    "native-class",
+    "open-file",
+    "pointer",
+    "unpicklable",
+    "weak-target",
+)
 
 
 def kind_of(cls: type, error: BaseException) -> str:
@@ -242,6 +257,17 @@ def kind_of(cls: type, error: BaseException) -> str:
         return "live-only"
     if isinstance(error, RecursionError):
         return "endless-reduce"
+    if cls is getattr(sys.modules.get("torch"), "UntypedStorage", None):
+        return "device-tensor"
     if hasattr(cls, "cursor") and hasattr(cls, "commit"):  # the shape of every DB-API connection
         return "connection"
     return next((kind for bases, kind in _BY_TYPE if issubclass(cls, bases)), "unpicklable")
+
+
+def kind_of_whole(cls: type, kind: str) -> str:
+    """Return the kind of a library's object that has a culprit of this kind inside, where the user can't change it."""
+    if kind == "fork-context" and "multiprocessing" in cls.__module__.split("."):
+        return kind
+    if kind == "written-file":
+        return "written-handle"
+    return "library-object" if kind in _ONLY_OF_A_PART else kind

@@ -103,7 +103,7 @@ def _is_librarys_part(cls: type, step: ObjectPath) -> bool:
         return base is cls or name in attributes_set_by(base)
     libraries = [base for base in cls.__mro__ if _is_library(base)]
     constructors = (getattr(vars(base).get("__init__"), "__code__", None) for base in libraries)
-    is_argument = any(code and name in code.co_varnames for code in constructors)
+    is_argument = any(name in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount] for c in constructors if c)
     return name in attributes_set_by(libraries[0]) and not is_argument
 
 

@@ -24,6 +24,7 @@ _REFUSED_AS = {
     "native-class": pickle.PicklingError,
     "bad-reduce": pickle.PicklingError,
     "endless-reduce": RecursionError,
+    "device-tensor": RuntimeError,
 }
 # What plain pickle raises for an object that we convert, by the kind of note.
 _CONVERTED_FROM: dict[str, type[Exception]] = {

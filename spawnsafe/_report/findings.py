@@ -21,6 +21,8 @@ _LARGEST_TO_TRACE = 4 << 20
 _FEW = 8
 _UNKNOWN_PLACE = "somewhere in the arguments; SPAWNSAFE_LOG=info says where"
 _ADVICE = advice.CULPRITS | advice.HAZARDS | advice.WARNINGS | advice.LEFT_BEHIND_NOTES
+# Like a culprit, these kinds are said of a library's object and not of its private part.
+_OF_THE_WHOLE = {*advice.HAZARDS, "idle-primitive", "left-out"}
 
 
 class RawFinding(NamedTuple):
@@ -108,16 +110,18 @@ def left_out_in_packing(payload: Payload) -> list[Finding]:
 
 def group_findings(raw_findings: Iterable[RawFinding]) -> list[Finding]:
     """Put findings into words. Many whose paths differ only in an index or key become one, with a count."""
-    alike: dict[object, list[RawFinding]] = {}
+    alike: dict[object, dict[object, RawFinding]] = {}
     # A class has one `__getstate__`, so the line that we suggest must leave out all that it should.
     to_drop: dict[type, dict[str, None]] = {}
     for raw in raw_findings:
+        if raw.kind in _OF_THE_WHOLE and raw.location and (outer := blame.outermost(raw.location)) is not raw.location:
+            raw = raw._replace(location=outer, subject=type(outer.obj))
         if "{dropped}" in _ADVICE.get(raw.kind, ("", ""))[1] and (attribute := blame.users_attribute(raw.location)):
             to_drop.setdefault(attribute.owner, {})[attribute.name] = None
         key = (raw.kind, raw.subject, raw.name, paths.path(raw.location, any_key=True))
-        alike.setdefault(key, []).append(raw)
+        alike.setdefault(key, {}).setdefault(raw.location or object(), raw)
     found = []
-    for group in alike.values():
+    for group in (list(by_place.values()) for by_place in alike.values()):
         if len(group) > _FEW or group[0].location is None:
             found.append(dataclasses.replace(_finding(group[0], to_drop), count=len(group)))
         else:
@@ -141,9 +145,11 @@ def _culprits(failures: Iterable[PickleFailure]) -> list[RawFinding]:
     for location, subject, error in failures:
         kind = error.kind if isinstance(error, Unsendable) else advice.kind_of(subject, error)
         detail = errors.detail(error) if kind == "unpicklable" else getattr(error, "detail", "")
+        if kind == "device-tensor" and (location := paths.named_part(location)):
+            subject = type(location.obj)
         if location is not None and (outer := blame.outermost(location)) is not location:
-            if kind in advice.ONLY_OF_A_PART:
-                kind, detail = "library-object", paths.type_name(subject)
+            kind = advice.kind_of_whole(type(outer.obj), kind)
+            detail = paths.type_name(subject) if kind == "library-object" else detail
             location, subject = outer, type(outer.obj)
         found.setdefault(location or object(), RawFinding(kind, subject, location, detail))
     return list(found.values())

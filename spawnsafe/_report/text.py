@@ -21,7 +21,7 @@ _BY_VALUE = "The ranks don't import the script: the code that they need from it 
 
 def whole(report: Report) -> str:
     """Return what `print(report)` shows."""
-    left_behind = _detailed("Left behind in this process", report.left_behind)
+    left_behind = _detailed("Left behind in the parent", [f for f in report.left_behind if f not in report.warnings])
     if not report.ok:
         return _join([*_refusal(report), *_brief("Also", report.warnings), *left_behind, *_sizes(report)])
     head = _fallback(report) if report.culprits else [f"The launch can run, by {report.way}."]

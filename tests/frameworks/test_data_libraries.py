@@ -1,8 +1,8 @@
 """Each integration against its real library: the object does in a rank what it does here."""
 
 import io
+import operator
 import os
-import sys
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,8 +13,6 @@ import torch
 from harness import in_rank
 
 import spawnsafe
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="leaves files open, and needs /proc to find them")
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +38,7 @@ def leave_folder():
     os.chdir("elsewhere")
 
 
-def test_h5py(tmp_path):
+def test_h5py():
     import h5py
 
     class Split(h5py.File):
@@ -48,11 +46,10 @@ def test_h5py(tmp_path):
             super().__init__(f"{split}.h5", "r")
             self.split = split
 
-    for name in ("train.h5", "gone.h5"):
-        with h5py.File(name, "w") as written:
-            written["group/numbers"], written["words"], written.attrs["unit"] = [1, 2, 3], [b"fox"], "m"
-            assert kinds(written, written["group"], written["words"]) == ["written-handle"] * 3
-    file, gone = h5py.File("train.h5", rdcc_nbytes=1 << 22), h5py.File("gone.h5")
+    with h5py.File("train.h5", "w") as written:
+        written["group/numbers"], written["words"], written.attrs["unit"] = [1, 2, 3], [b"fox"], "m"
+        assert kinds(written, written["group"], written["words"]) == ["written-handle"] * 3
+    file = h5py.File("train.h5", rdcc_nbytes=1 << 22)
     orphan, in_memory, split = h5py.File("train.h5")["words"], h5py.File("train.h5", driver="core"), Split("train")
 
     def use(file, group, numbers, attributes, words, split, closed):
@@ -73,9 +70,66 @@ def test_h5py(tmp_path):
     assert_same_in_rank(lambda file: file["words"][0], in_memory)
     leave_folder()
     assert_same_in_rank(use, file, file["group"], file["group/numbers"], file.attrs, orphan.asstr(), split, written)
-    os.remove(tmp_path / "gone.h5")
-    (culprit,) = check(gone["words"]).culprits
+
+
+def test_h5py_datasets_whose_file_object_was_dropped_share_a_handle():
+    import h5py
+
+    class Images(h5py.Dataset):
+        pass
+
+    with h5py.File("train.h5", "w") as written:
+        written["images"], written["labels"] = [1], [2]
+    file = h5py.File("train.h5")
+    images, labels = Images(file["images"].id), file["labels"]
+    del file
+
+    def use(images, labels):
+        files = images.file, labels.file
+        return type(images).__name__, images[0], labels[0], files[0].id.id == files[1].id.id
+
+    assert in_rank(use, images, labels) == ("Images", 1, 2, True)
+
+
+@pytest.mark.linux
+def test_h5py_file_that_is_gone(tmp_path):
+    import h5py
+
+    h5py.File("gone.h5", "w").close()
+    gone = h5py.File("gone.h5")
+    os.remove("gone.h5")
+    (culprit,) = check(gone["/"]).culprits
     assert culprit.kind == "file-gone" and str(tmp_path / "gone.h5") in culprit.reason
+
+
+def test_pytables():
+    import pandas
+    import tables
+
+    with tables.open_file("tiles.h5", "w") as written:
+        written.create_table("/", "rows", np.array([(4,), (5,)], [("label", "i4")]))
+        assert kinds(written, written.create_array("/", "images", [1, 2])) == ["written-handle"] * 2
+    pandas.DataFrame({"label": [3]}).to_hdf("frames.h5", key="train")
+
+    def use(file, images, rows, store):
+        return images[:], rows[1]["label"], file.root.images is images, store["train"].label[0]
+
+    with tables.open_file("tiles.h5") as file, pandas.HDFStore("frames.h5", "r") as store:
+        leave_folder()
+        assert_same_in_rank(use, file, file.root.images, file.root.rows, store)
+
+
+def test_openslide():
+    import openslide
+    import tifffile
+    from openslide.deepzoom import DeepZoomGenerator
+
+    def use(slide, tiles):
+        return np.array(slide.read_region((30, 30), 0, (4, 4))), np.array(tiles.get_tile(6, (0, 0)))
+
+    tifffile.imwrite("slide.tif", np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8), tile=(32, 32))
+    slide = openslide.OpenSlide("slide.tif")
+    assert_same_in_rank(use, slide, DeepZoomGenerator(slide, 16))
 
 
 def write_lmdb(path, **options):
@@ -103,6 +157,23 @@ def test_lmdb():
 
     leave_folder()
     assert_same_in_rank(use, environment, second, environment.begin(second, buffers=True), alone)
+    with lmdb.open("closed") as closed, closed.begin() as ended:
+        pass
+
+    def use_closed(closed, ended):
+        for method in (closed.stat, ended.id):
+            with pytest.raises(lmdb.Error, match="closed"):
+                method()
+
+    in_rank(use_closed, closed, ended)
+
+
+@pytest.mark.linux
+def test_lmdb_rules_out_fork():
+    import lmdb
+
+    write_lmdb("store")
+    environment = lmdb.open("store", readonly=True)
     blockers = check(environment, (n for n in ())).fork_blockers
     assert "inherited-handle" in [blocker.kind for blocker in blockers]
 
@@ -166,7 +237,18 @@ def test_rasterio():
     assert_same_in_rank(lambda scenes: [(scene.read(1), tuple(scene.transform)) for scene in scenes], scenes)
 
 
-def test_onnxruntime(tmp_path):
+def test_relative_name_that_fits_two_files_is_not_guessed(tmp_path, monkeypatch):
+    import soundfile
+
+    monkeypatch.setattr("multiprocessing.process.ORIGINAL_DIR", str(tmp_path))
+    soundfile.write("tone.wav", [0.0], 8000)
+    first = soundfile.SoundFile("tone.wav")
+    leave_folder()
+    soundfile.write("tone.wav", [0.5], 8000)
+    assert kinds(first, soundfile.SoundFile("tone.wav")) == ["unknown-file"] * 2
+
+
+def test_onnxruntime(tmp_path, monkeypatch):
     import onnx.parser
     import onnxruntime
 
@@ -185,7 +267,10 @@ def test_onnxruntime(tmp_path):
         settings = options.intra_op_num_threads, options.get_session_config_entry("session.intra_op.allow_spinning")
         return [session.run(None, {"x": np.float32([3])}) for session in sessions], settings
 
+    monkeypatch.setattr("multiprocessing.process.ORIGINAL_DIR", str(tmp_path))
+    leave_folder()
     assert_same_in_rank(use, sessions)
+    os.chdir(tmp_path)
     with pytest.raises(spawnsafe.PreflightError) as caught:
         spawnsafe.save({"session": sessions[0]}, io.BytesIO())
     assert [culprit.path for culprit in caught.value.report.culprits] == ["obj['session']"]
@@ -226,6 +311,10 @@ def test_opencv_algorithms():
         )
 
     assert_same_in_rank(use, cv2.createCLAHE(3.0, (2, 3)), detectors, matchers, pairs, flows)
+    records = cv2.KeyPoint(1, 2, 3, 4, 5, 6, 7), cv2.DMatch(1, 2, 3, 0.5)
+    of_point = operator.attrgetter("pt", "size", "angle", "response", "octave", "class_id")
+    of_match = operator.attrgetter("queryIdx", "trainIdx", "imgIdx", "distance")
+    assert_same_in_rank(lambda point, match: (of_point(point), of_match(match)), *records)
     matchers[0].add([picture])
     assert kinds(matchers[0], cv2.createBackgroundSubtractorMOG2()) == ["hidden-state", "unpicklable"]
 
@@ -243,6 +332,7 @@ def test_opencv_video():
     assert_same_in_rank(lambda videos: [video.read() for video in videos], videos)
     Path("twin.avi").write_bytes(Path("short.avi").read_bytes())
     assert kinds(cv2.VideoCapture("twin.avi")) == ["unknown-file"]
+    assert_same_in_rank(lambda video: video.read(), spawnsafe.per_process(lambda: cv2.VideoCapture("twin.avi")))
 
 
 def test_rtree():

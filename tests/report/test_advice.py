@@ -19,9 +19,9 @@ from harness import in_rank
 import spawnsafe
 
 SOURCE = """
-import asyncio, concurrent.futures, ctypes, gzip, mmap, multiprocessing, os, pathlib, sqlite3, subprocess, sys
+import concurrent.futures, ctypes, gzip, io, mmap, multiprocessing, os, pathlib, sqlite3, subprocess, sys
 import threading, traceback, weakref
-import spawnsafe, torch
+import numpy, spawnsafe, torch
 
 class Endless:
     def __reduce__(self): return id, (Endless(),)
@@ -51,6 +51,13 @@ def with_function():
     link = sqlite3.connect("file:db?mode=ro", uri=True)
     link.create_function("f", 1, len)
     return link
+def tagged(tag):
+    tensor = torch.ones(1)
+    tensor.tag = tag
+    return tensor
+def filled():
+    pathlib.Path(name := os.urandom(4).hex()).write_bytes(b"data")
+    return name
 def finished():
     child = subprocess.Popen([sys.executable, "-S", "-c", ""])
     child.wait()
@@ -96,7 +103,7 @@ CASES = {
     "bad-reduce": ("Nonsense()", {}),
     "native-class": ("type('Bound', (), {'nodes': vars(torch._C.Graph)['nodes']})", {}),
     "unpicklable": ("Refuses()", {}),
-    "library-object": ("asyncio.new_event_loop()", {}),
+    "library-object": ("gzip.open(io.BytesIO())", {}),
     "load-failed": ("FailsToLoad()", {}),
 }
 NEEDS_POSIX = ("file-gone", "fork-context")
@@ -147,6 +154,67 @@ def test_printed_fix_makes_the_launch_run(job_from, kind):
     assert fixed
     for each in fixed:
         assert in_rank(lambda job: type(job).__name__, job_from(each)) == "Job"
+
+
+# For each kind of warning: what causes it, words of its fix, and what following those puts in its place.
+WARNED = {
+    "idle-primitive": ("threading.Event()", SPAWN_LOCK, SPAWN_LOCK.replace("Lock", "Event")),
+    "non-leaf": (
+        "torch.ones(1, requires_grad=True) * 2",
+        "detach()",
+        "(torch.ones(1, requires_grad=True) * 2).detach()",
+    ),
+    "left-out": ("tagged(n for n in ())", "make it there", "tagged(None)"),
+    "proxy-copied": ("weakref.proxy(kept())", "the target too", "weakref.proxy(kept()), kept()"),
+    "weak-members-lost": ("weakref.WeakSet([kept()])", "the members too", "weakref.WeakSet([kept()]), kept()"),
+    "shared-map": ("numpy.memmap(filled(), mode='r+')", 'mode "c"', "numpy.memmap(filled(), mode='c')"),
+}
+
+
+@pytest.mark.parametrize("kind", WARNED)
+def test_fix_for_a_warning_ends_it(job_from, monkeypatch, kind):
+    monkeypatch.setenv("SPAWNSAFE_INHERIT", "1" if kind == "shared-map" else "0")
+    made, words, replacement = WARNED[kind]
+
+    def warnings_of(made):
+        job = job_from(SOURCE.format(made=made))
+        return spawnsafe.check(print, (job,), load=False).warnings
+
+    (warning,) = (each for each in warnings_of(made) if each.kind in WARNED)
+    assert (warning.kind, warning.path.removesuffix(".tag")) == (kind, "args[0].part") and words in warning.fix
+    assert not [each for each in warnings_of(replacement) if each.kind in WARNED]
+
+
+@pytest.mark.linux
+def test_fixes_for_what_rules_out_fork_let_the_launch_fork(programs):
+    programs.script(
+        """
+        import socket, sqlite3, threading, types, warnings
+        import spawnsafe
+
+        def work(rank, job, feed):
+            return next(feed)
+
+        if __name__ == "__main__":
+            ends, feed = socket.socketpair(), (n for n in [7])
+            job = types.SimpleNamespace(log=open("log", "w"), link=ends[0], lock=threading.Lock())
+            job.thread, job.labels = threading.Thread(), sqlite3.connect("labels.db")
+            job.lock.acquire()
+            fixes = {
+                "inherited-file": ("close it", job.log.close),
+                "inherited-connection": ("close it", lambda: [end.close() for end in ends]),
+                "inherited-lock": ("while nothing holds it", job.lock.release),
+                "inherited-task": ("keep it out of the arguments", lambda: delattr(job, "thread")),
+                "opaque-object": ("closing it", job.labels.close),
+            }
+            for blocker in spawnsafe.check(work, (job, feed), load=False).fork_blockers:
+                words, follow = fixes.pop(blocker.kind)
+                assert words in blocker.fix, blocker
+                follow()
+            assert not fixes, fixes
+            assert spawnsafe.run(work, (job, feed)) == [7]
+        """
+    )
 
 
 def test_fix_for_a_live_object_makes_the_save_work(job_from, tmp_path):

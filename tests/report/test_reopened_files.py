@@ -8,6 +8,8 @@ import mmap
 import os
 import sqlite3
 import sys
+import tarfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +18,6 @@ import torch
 from harness import in_rank
 
 import spawnsafe
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, and deleting a file that is open")
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +79,7 @@ def test_each_view_is_private_however_many_there_are():
     assert "SPAWNSAFE_INHERIT=1" in str(check(whole)) and check(whole).left_behind[0].path == "args[0]"
 
 
-@linux
+@pytest.mark.linux
 def test_map_that_no_longer_shows_a_file_is_copied():
     private, deleted, replaced = numbers("c"), numbers(name="deleted.npy"), numbers(name="replaced.npy")
     private[0, 0] = -1
@@ -91,7 +91,7 @@ def test_map_that_no_longer_shows_a_file_is_copied():
     assert seen == [(-1, 119_999, True), (0, 119_999, True), (0, 119_999, True), (0, 120_000, True), (0, 0, True)]
 
 
-@linux
+@pytest.mark.linux
 def test_file_may_be_deleted_once_the_launch_has_returned():
     def work(rank, whole):
         Path("sum").write_text(str(whole.sum()))
@@ -103,7 +103,7 @@ def test_file_may_be_deleted_once_the_launch_has_returned():
     assert int(Path("sum").read_text()) == sum(range(120_000))
 
 
-@linux
+@pytest.mark.linux
 def test_rank_sends_its_map_on_without_a_copy_until_it_writes():
     def work(whole):
         before = spawnsafe.check(print, (whole,), load=False).copied_bytes
@@ -148,10 +148,47 @@ def test_compressed_readers_go_on_where_they_were():
         binary.readline(), text.readline(), next(iterated)
         readers += [binary, text, iterated]
     os.mkdir("elsewhere")
-    os.chdir("elsewhere" if sys.platform == "linux" else ".")
+    os.chdir("elsewhere")
     expected = ["é1\r\n".encode(), "é1\n", "é1\n"] * 3
     assert in_rank(lambda readers: [next(reader) for reader in readers], readers) == expected
     assert [next(reader) for reader in readers] == expected
+
+
+def test_archives_and_layered_or_closed_readers():
+    Path("lines.gz").write_bytes(gzip.compress(b"first\nsecond\n"))
+    with zipfile.ZipFile("all.zip", "w") as zipped, tarfile.open("all.tgz", "w:gz") as tarred:
+        zipped.writestr("word", "fox"), tarred.add("lines.gz")
+        assert kinds(zipped, tarred) == ["written-handle"] * 2
+    with gzip.open("lines.gz", "rt") as closed:
+        buffered = io.BufferedReader(gzip.open("lines.gz"))
+        buffered.readline()
+    parts = (zipfile.ZipFile("all.zip"), tarfile.open("all.tgz"), buffered, closed)
+    assert not check(*parts).warnings
+    seen = in_rank(lambda z, t, b, c: (z.read("word"), t.extractfile("lines.gz").read(2), b.read(), c.closed), *parts)
+    assert seen == (b"fox", b"\x1f\x8b", b"second\n", True)
+
+
+def test_subclasses_keep_their_class_and_attributes():
+    class Lines(gzip.GzipFile):
+        def __init__(self, split):
+            super().__init__(f"{split}.gz")
+            self.split = split
+
+    class Tokens(np.memmap):
+        pass
+
+    class Blob(mmap.mmap):
+        pass
+
+    Path("train.gz").write_bytes(gzip.compress(b"line"))
+    with open("train.gz", "rb") as file:
+        parts = (Lines("train"), numbers().view(Tokens), Blob(file.fileno(), 0, access=mmap.ACCESS_READ))
+    assert check(*parts).copied_bytes < 10_000
+
+    def use(lines, tokens, blob):
+        return [type(part).__name__ for part in (lines, tokens, blob)], lines.split, lines.read(), tokens[1, 0], blob[0]
+
+    assert in_rank(use, *parts) == (["Lines", "Tokens", "Blob"], "train", b"line", 300, 0x1F)
 
 
 def test_npz_archive():
@@ -195,7 +232,7 @@ def test_database_with_more_than_its_file_stays_a_culprit():
     assert kinds(traced) == ["hidden-state"] or sys.version_info < (3, 11)
 
 
-@linux
+@pytest.mark.linux
 @pytest.mark.parametrize("change", [os.remove, lambda name: (Path("new").touch(), os.replace("new", name))])
 def test_handle_whose_file_is_gone_is_refused_with_its_path(tmp_path, change):
     np.savez("arrays.npz", a=[1])
@@ -211,7 +248,7 @@ def test_handle_whose_file_is_gone_is_refused_with_its_path(tmp_path, change):
         assert culprit.kind == "file-gone" and str(tmp_path / name) in culprit.reason
 
 
-@linux
+@pytest.mark.linux
 def test_file_replaced_while_the_rank_starts_is_refused_with_its_path(tmp_path):
     class Replaces:
         def __reduce__(self):
