@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from spawnsafe import _options
 from spawnsafe._ipc import check_file, shared_memory
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, Job, Stage
@@ -38,6 +39,12 @@ if TYPE_CHECKING:
 # An integration sets this while a framework spawns where it would have forked. Such a launch has `inherit`, and its
 # ranks get their own copy of each tensor that is not shared already.
 in_place_of_fork: ContextVar[bool] = ContextVar("in_place_of_fork", default=False)
+
+
+def read_options(keywords: Any) -> Options:
+    if in_place_of_fork.get() and not _options.read_inherit():
+        keywords = {**keywords, "inherit": True}
+    return _options.read(keywords)
 
 
 @dataclass

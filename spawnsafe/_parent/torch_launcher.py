@@ -8,9 +8,8 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext
 
-from spawnsafe import _options
 from spawnsafe._parent import arguments, process_group
-from spawnsafe._parent.launch import Launch, in_place_of_fork
+from spawnsafe._parent.launch import Launch, read_options
 from spawnsafe._parent.torch_supervisor import TorchSupervisor
 from spawnsafe._report.report import Report
 from spawnsafe._tracebacks import short_traceback
@@ -55,7 +54,7 @@ def _prepare(
     """Check a call of the launcher `name`. Return None if there are no ranks: torch then looks at nothing else."""
     newer = list(inspect.signature(torch_internals.torch_launcher().start_processes).parameters)[6:]
     arguments.refuse_unknown_keywords(name, keywords, newer)
-    options = _options.read({**keywords, "inherit": True} if in_place_of_fork.get() else keywords)
+    options = read_options(keywords)
     start_method = arguments.start_method(start_method)
     if not (nprocs := arguments.process_count(nprocs)):
         return None

@@ -7,11 +7,10 @@ import pickle
 import types
 from typing import Any
 
-from spawnsafe import _options
 from spawnsafe._ipc import check_file
 from spawnsafe._ipc.protocol import Job
 from spawnsafe._parent import arguments
-from spawnsafe._parent.launch import Launch, in_place_of_fork
+from spawnsafe._parent.launch import Launch, read_options
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report
 from spawnsafe._tracebacks import short_traceback
@@ -38,7 +37,7 @@ def run(name: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywords:
     arguments.refuse_unknown_keywords(name, keywords)
     if keywords.get("backend") is not None:
         raise TypeError(f'{name}() takes no backend. In fn, call init_process_group("xla", init_method="xla://").')
-    options = _options.read({**keywords, "inherit": True} if in_place_of_fork.get() else keywords)
+    options = read_options(keywords)
     job = arguments.job(name, fn, args, keywords.get("kwargs"))
     job = job._replace(args=tuple(job.args))  # as torch_xla does, so any iterable will do
     results = {}
