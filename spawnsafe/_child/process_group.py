@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe._ipc.protocol import RankConfig
@@ -13,6 +15,9 @@ from spawnsafe._platform import system
 
 ADDRESS = "127.0.0.1"
 _STORE_TIMEOUT = datetime.timedelta(minutes=30)  # torch's default for a group
+# Kept for the life of the rank. If `fn` destroys the group and makes its own from the variables, torch then reuses
+# this store's server, where a new server would bind every interface.
+_store: Any = None
 
 
 def set_variables(config: RankConfig, rank: int) -> None:
@@ -24,8 +29,8 @@ def set_variables(config: RankConfig, rank: int) -> None:
     os.environ.update(MASTER_ADDR=ADDRESS, MASTER_PORT=str(config.listener.getsockname()[1]))
     # Left to themselves, gloo and NCCL listen on the address of the host's name.
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, system.LOOPBACK_INTERFACE)
-    if nprocs > 1 and "OMP_NUM_THREADS" not in os.environ:
+        os.environ[name] = os.environ.get(name) or system.LOOPBACK_INTERFACE
+    if nprocs > 1 and not os.environ.get("OMP_NUM_THREADS"):
         os.environ["OMP_NUM_THREADS"] = str(group.threads)
         torch = sys.modules.get("torch")
         if torch is not None and torch.get_num_threads() > group.threads:  # it has already read the variable
@@ -34,6 +39,7 @@ def set_variables(config: RankConfig, rank: int) -> None:
 
 def join(config: RankConfig, rank: int) -> None:
     """Select the rank's device and join the group, if the launch has one."""
+    global _store
     if config.group is None or config.listener is None:
         return
     import torch
@@ -41,13 +47,24 @@ def join(config: RankConfig, rank: int) -> None:
 
     if config.group.device_type is not None:
         getattr(torch, config.group.device_type).set_device(rank)
-    store = _connect(config.listener, rank)
+    store = _store = _connect(config.listener, rank)
     dist.init_process_group(
         config.group.backend, store=dist.PrefixStore("spawnsafe", store), rank=rank, world_size=config.nprocs
     )
     store.set(f"joined/{rank}", "")
     if rank == 0:  # the store ends with this rank, and the others need it until they have joined
         store.wait([f"joined/{other}" for other in range(config.nprocs)])
+
+
+@contextlib.contextmanager
+def explaining_second_init(config: RankConfig) -> Iterator[None]:
+    """Add the fix to torch's error for a `fn` that still calls `init_process_group`."""
+    try:
+        yield
+    except ValueError as error:
+        if config.group is not None and "default process group twice" in str(error):
+            error.args = (f"{error} backend= has already made the group: remove this call, or that option.",)
+        raise
 
 
 def leave(config: RankConfig) -> None:

@@ -71,7 +71,8 @@ class Rank:
         """Call `fn`, and leave its result for the parent."""
         fn, args, kwargs = self.job
         process_group.join(self.config, rank)
-        result = fn(rank, *args, **kwargs)
+        with process_group.explaining_second_init(self.config):
+            result = fn(rank, *args, **kwargs)
         if self.config.keep_results and self._is_this_process():
             from spawnsafe._ipc import results
 

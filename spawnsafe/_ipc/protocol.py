@@ -51,7 +51,7 @@ class GroupConfig:
     """The process group that `backend=` asks for."""
 
     backend: str
-    device_type: str | None
+    device_type: str | None  # set if rank i must select device i of this type
     threads: int
 
 

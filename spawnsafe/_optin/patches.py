@@ -4,81 +4,94 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 from spawnsafe._pickling.inspection import namespace_of
-from spawnsafe._report.report import Report, SpawnSafeWarning, warn
+from spawnsafe._report.report import Report, SpawnSafeWarning
+from spawnsafe._tracebacks import short_traceback
 from spawnsafe._upstream import torch_internals, xla_internals
 
 # What has been called unrecognised. It is in the environment so that the ranks don't say it again.
 _ALREADY_SAID = "_SPAWNSAFE_UNRECOGNISED"
 _START_METHODS = (None, "spawn", "fork", "forkserver")
 
-# For each replacement in force: its name, and the function that it stands for.
-_replaced: list[tuple[str, Any, Any]] = []
-_setup: list[Callable[[], None]] = []  # not empty while the opt-in is on
-_below_was_on: list[bool] = []
+
+class Patches:
+    """The patches of one `install`."""
+
+    def __init__(self, child_setup: Callable[[], None]) -> None:
+        self.child_setup = child_setup
+        self.undo_steps: list[Callable[[], object]] = []
+        self._replacements: list[object] = []
+        self._is_on = True
+
+    def undo(self) -> None:
+        self._is_on = False
+        while self.undo_steps:
+            self.undo_steps.pop()()
+
+    def replace_function(self, module: types.ModuleType, name: str, leading: str, call: Callable[..., Any]) -> None:
+        """Route `module.name` to `call(stock, **arguments)`, if its parameters begin with those that we know."""
+        stock: Any = getattr(module, name, None)
+        if any(stock is replacement for replacement in self._replacements):
+            return
+        signature = _recognised(stock, leading.split())
+        if signature is None:
+            self.leave_alone(f"{module.__name__}.{name}")
+            return
+
+        @short_traceback
+        @functools.wraps(stock)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            try:
+                arguments = signature.bind(*args, **kwargs).arguments
+            except TypeError:
+                arguments = None
+            # Someone may have kept a reference from before `uninstall`. A wrong call gets stock's own error.
+            return stock(*args, **kwargs) if not self._is_on or arguments is None else call(stock, **arguments)
+
+        self._replacements.append(replacement)
+        self.undo_steps.append(functools.partial(_swap, name, replacement, stock))
+        _swap(name, stock, replacement)
+
+    def replace_attribute(self, cls: type, name: str, value: object) -> None:
+        self.undo_steps.append(functools.partial(setattr, cls, name, vars(cls)[name]))
+        setattr(cls, name, value)
+
+    def leave_alone(self, what: str) -> None:
+        """Say, once for this process and its children, that a library's release is not one that we know."""
+        from spawnsafe._report import findings
+
+        said = os.environ.get(_ALREADY_SAID, "").split()
+        if what in said:
+            return
+        os.environ[_ALREADY_SAID] = " ".join([*said, what])
+        finding = findings.finding_without_path("unrecognised", what)
+        warning = SpawnSafeWarning(f"{what}: {finding.reason} {finding.fix}")
+        warning.report = Report(warnings=[finding])
+        try:
+            warnings.warn_explicit(warning, SpawnSafeWarning, "<spawnsafe>", 0)  # no line of the user's is to blame
+        except SpawnSafeWarning:  # under `-W error`, this would break the library's import
+            say(str(warning))
 
 
-def switch_on(setup: Callable[[], None]) -> None:
-    _setup.append(setup)
-
-
-def switch_off() -> None:
-    _setup.clear()
-    while _replaced:
-        _swap(*_replaced.pop())
-    if _below_was_on:
-        from spawnsafe._parent import multiprocessing_patches
-
-        multiprocessing_patches.inherited_setup = None
-        if not _below_was_on.pop():  # a rank keeps what it had without the opt-in
-            multiprocessing_patches.uninstall()
-
-
-@contextlib.contextmanager
-def after_import(name: str, module: types.ModuleType) -> Iterator[None]:
-    yield
-    apply(name, module)
-
-
-def apply(name: str, module: types.ModuleType) -> None:
-    if _setup:  # a lazy import may finish after `uninstall`
-        BY_MODULE[name](module)
+def say(line: str) -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is missing, full or closed
+        sys.stderr.write(f"spawnsafe: {line}\n")
 
 
 def _swap(name: str, old: Any, new: Any) -> None:
-    """In every module that has it under its own name, as after `from torch import save`."""
+    """Replace a function in every module that has it under its own name, as after `from torch import save`."""
     for namespace in map(namespace_of, list(sys.modules.values())):
         if namespace.get(name) is old:
             namespace[name] = new
-
-
-def _replace(module: types.ModuleType, name: str, leading: str, call: Callable[..., Any]) -> None:
-    """Route `module.name` to `call(stock, **arguments)`, if its parameters begin with those that we know."""
-    stock: Any = getattr(module, name, None)
-    if any(stock is replacement for _, replacement, _ in _replaced):
-        return None
-    signature = _recognised(stock, leading.split())
-    if signature is None:
-        return _leave_alone(f"{module.__name__}.{name}")
-
-    @functools.wraps(stock)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        try:
-            arguments = signature.bind(*args, **kwargs).arguments
-        except TypeError:
-            arguments = None
-        # Someone may have kept a reference from before `uninstall`. A wrong call gets stock's own error.
-        return stock(*args, **kwargs) if not _setup or arguments is None else call(stock, **arguments)
-
-    _replaced.append((name, replacement, stock))
-    return _swap(name, stock, replacement)
 
 
 def _recognised(function: Any, leading: list[str]) -> inspect.Signature | None:
@@ -90,24 +103,12 @@ def _recognised(function: Any, leading: list[str]) -> inspect.Signature | None:
     return None
 
 
-def _leave_alone(what: str) -> None:
-    from spawnsafe._report import findings
-
-    said = os.environ.get(_ALREADY_SAID, "").split()
-    if what in said:
-        return
-    os.environ[_ALREADY_SAID] = " ".join([*said, what])
-    try:
-        warn(Report(warnings=[findings.finding_without_path("unrecognised", what)]))
-    except SpawnSafeWarning as warning:  # under `-W error`, this would break the import of torch
-        print(f"spawnsafe: {warning}", file=sys.stderr)
-
-
-def _patch_torch_launcher(module: types.ModuleType) -> None:
+def _patch_torch_launcher(patches: Patches, module: types.ModuleType) -> None:
     """`spawn` finds `start_processes` in this module's globals, so it is covered however it was imported."""
-    if not all(hasattr(module, name) for name in torch_internals.TORCH_LAUNCHER_NEEDS):
-        return _leave_alone(module.__name__)
-    return _replace(module, "start_processes", "fn args nprocs join daemon start_method", _start_processes)
+    if all(hasattr(module, name) for name in torch_internals.TORCH_LAUNCHER_NEEDS):
+        patches.replace_function(module, "start_processes", "fn args nprocs join daemon start_method", _start_processes)
+    else:
+        patches.leave_alone(module.__name__)
 
 
 def _start_processes(stock: Any, /, **arguments: Any) -> Any:
@@ -117,16 +118,16 @@ def _start_processes(stock: Any, /, **arguments: Any) -> Any:
 
 
 def _has_standard_method(arguments: dict[str, Any]) -> bool:
-    """Any other is a mistake, another library's, or the one through which we ourselves call the launcher."""
+    """False for a mistake, for another library's method, and for the one through which we call the launcher."""
     return arguments.get("start_method") in _START_METHODS
 
 
-def _patch_xla_launcher(package: types.ModuleType) -> None:
-    """`xmp.spawn` finds the function below it at each call, so it is covered however it was imported."""
-    launcher = xla_internals.xla_launcher()
-    if launcher is None:
-        return _leave_alone(package.__name__)
-    return _replace(launcher, "spawn", "fn nprocs start_method args", _xla_spawn)
+def _patch_xla_launcher(patches: Patches, package: types.ModuleType) -> None:
+    """`xmp.spawn` looks up the runtime's own `spawn` at each call, so it is covered however it was imported."""
+    if (launcher := xla_internals.xla_launcher()) is not None:
+        patches.replace_function(launcher, "spawn", "fn nprocs start_method args", _xla_spawn)
+    else:
+        patches.leave_alone(package.__name__)
 
 
 def _xla_spawn(stock: Any, /, **arguments: Any) -> Any:
@@ -140,8 +141,8 @@ def _xla_spawn(stock: Any, /, **arguments: Any) -> Any:
     return stock(**arguments)
 
 
-def _patch_torch_save(module: types.ModuleType) -> None:
-    _replace(module, "save", "obj f pickle_module", _save)
+def _patch_torch_save(patches: Patches, module: types.ModuleType) -> None:
+    patches.replace_function(module, "save", "obj f pickle_module", _save)
 
 
 def _save(stock: Any, /, obj: object, f: Any, **options: Any) -> None:
@@ -152,18 +153,28 @@ def _save(stock: Any, /, obj: object, f: Any, **options: Any) -> None:
     return _checkpoint.save_or_rescue(stock, obj, f, options)
 
 
-def _patch_process_starts(module: types.ModuleType) -> None:
+def _patch_process_starts(patches: Patches, module: types.ModuleType) -> None:
     from spawnsafe._parent import multiprocessing_patches
 
-    if not _below_was_on:
-        _below_was_on.append(multiprocessing_patches.is_installed())
+    if not multiprocessing_patches.is_installed():  # a rank has them without the opt-in, and keeps them
+        patches.undo_steps.append(multiprocessing_patches.uninstall)
+    patches.undo_steps.append(functools.partial(setattr, multiprocessing_patches, "inherited_setup", None))
     multiprocessing_patches.install()
-    multiprocessing_patches.inherited_setup = _setup[0]
+    multiprocessing_patches.inherited_setup = patches.child_setup
 
 
-BY_MODULE: dict[str, Callable[[types.ModuleType], None]] = {
+def _integration(name: str) -> Callable[[Patches, types.ModuleType], None]:
+    return lambda patches, module: importlib.import_module(f"spawnsafe._integrations.{name}").patch(patches, module)
+
+
+BY_MODULE: dict[str, Callable[[Patches, types.ModuleType], None]] = {
     "multiprocessing": _patch_process_starts,
     "torch.multiprocessing.spawn": _patch_torch_launcher,
     "torch.serialization": _patch_torch_save,
     "torch_xla": _patch_xla_launcher,
+    "accelerate.launchers": _integration("accelerate"),
+    **{
+        f"{package}.strategies.launchers.multiprocessing": _integration("lightning")
+        for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+    },
 }

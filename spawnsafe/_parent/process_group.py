@@ -8,9 +8,14 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from spawnsafe import _plugins
 from spawnsafe._child.process_group import ADDRESS
 from spawnsafe._ipc.protocol import GroupConfig
 from spawnsafe._upstream import device_internals
+
+# Device types whose runtime binds each process to a device by LOCAL_RANK, and refuses `set_device`.
+# An integration adds its own.
+bound_by_variables: set[str] = set()
 
 
 def plan(backend: object, nprocs: int) -> GroupConfig | None:
@@ -31,9 +36,12 @@ def plan(backend: object, nprocs: int) -> GroupConfig | None:
             f"backend={backend!r} needs a {device_type} device for each rank, but nprocs is {nprocs} and {count} "
             f'{"is" if count == 1 else "are"} visible. Start fewer ranks, or run on the CPU with backend="gloo".'
         )
+    if device_type is not None:
+        _plugins.activate(f"torch_{device_type}")  # how the packages of out-of-tree devices are named
+    selected = None if device_type in bound_by_variables else device_type
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-    return GroupConfig(name, device_type, threads=max(1, min(cores, torch.get_num_threads()) // nprocs))
+    return GroupConfig(name, selected, threads=max(1, min(cores, torch.get_num_threads()) // nprocs))
 
 
 def listen() -> socket.socket:
@@ -51,15 +59,27 @@ def _default_backend() -> tuple[str, str | None]:
 
 def _device_type(name: str, as_given: str) -> str | None:
     """Return the kind of device that a backend needs, if any. The name may be a list, like "cpu:gloo,cuda:nccl"."""
-    needed = []
+    known, needed = dist.Backend.backend_capability, []
     for device, _, backend in (part.rpartition(":") for part in name.split(",")):
-        if backend not in dist.Backend.backend_capability or not dist.is_backend_available(backend):
-            usable = ", ".join(map(repr, ["auto", *filter(dist.is_backend_available, dist.Backend.backend_capability)]))
-            problem = "is not in this build of torch" if backend in dist.Backend.backend_capability else "is unknown"
+        if problem := _why_unusable(backend):
+            usable = ", ".join(repr(other) for other in ["auto", *known] if other == "auto" or not _why_unusable(other))
             raise ValueError(f"backend={as_given!r} {problem}; use one of {usable}")
-        devices = [device] if device else dist.Backend.backend_capability[backend]
+        if (device or "," in name) and device not in known[backend]:
+            form = " or ".join(f"'{supported}:{backend}'" for supported in known[backend])
+            raise ValueError(f"backend={as_given!r} must pair {backend} with a device that it supports: {form}")
+        devices = [device] if device else known[backend]
         needed += [] if "cpu" in devices else devices
     return next((device for device in needed if hasattr(getattr(torch, device, None), "set_device")), None)
+
+
+def _why_unusable(backend: str) -> str | None:
+    if backend not in dist.Backend.backend_capability:
+        return "is unknown"
+    if backend == "mpi":  # each rank would find itself in a group of one
+        return "needs ranks that mpirun has started"
+    if backend == "fake":
+        return "only pretends to connect the ranks"
+    return None if dist.is_backend_available(backend) else "is not in this build of torch"
 
 
 def _device_count(device_type: str) -> int:

@@ -175,7 +175,7 @@ class Supervisor(abc.ABC):
             raise RuntimeError("the launch has been stopped")
         index = len(self.monitor.popens)
         warm = self._warm.popen(self.status.path(Status.DONE, index)) if self._warm else None
-        with contextlib.closing(self._output.open(index)) as output:
+        with contextlib.closing(self._output.open(index, self.status.folder)) as output:
             rank = Rank(index, self._config, self.status, self._tree.tag, output)
             popen = start.start_rank(process, rank, self.load_in_child, self._start_method, warm)
         self._tree.add(popen.pid)

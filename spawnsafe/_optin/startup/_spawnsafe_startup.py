@@ -10,14 +10,20 @@ def start() -> None:
     value = os.environ.get("SPAWNSAFE", "")
     word = value.strip().lower()
     if word in ON:
-        import spawnsafe
+        try:
+            import spawnsafe
 
-        spawnsafe.install()
+            spawnsafe.install()
+        except Exception as error:
+            _stay_off(f"could not be set up ({error!a})")
     elif word not in OFF:
-        # Some environments run a .pth file twice, and every child process would repeat the line.
-        os.environ["SPAWNSAFE"] = "0"
-        line = f"spawnsafe: SPAWNSAFE={value!a} is not one of {', '.join(ON + OFF[:-1])}; staying off\n"
-        try:  # noqa: SIM105
-            os.write(2, line.encode())
-        except OSError:  # stderr is closed or full, and an error here would stop the interpreter
-            pass
+        _stay_off(f"SPAWNSAFE={value!a} is not one of {', '.join(ON + OFF[:-1])}")
+
+
+def _stay_off(reason: str) -> None:
+    # Some environments run a .pth file twice, and every child process would repeat the line.
+    os.environ["SPAWNSAFE"] = "0"
+    try:  # noqa: SIM105
+        os.write(2, f"spawnsafe: {reason}; staying off\n".encode())
+    except OSError:  # stderr is closed or full, and an error here would stop the interpreter
+        pass

@@ -1,0 +1,26 @@
+"""A running TestCase travels without its runner, so that a test method can launch a closure over `self`."""
+
+from __future__ import annotations
+
+import unittest
+from typing import Any
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling import registry
+from spawnsafe._pickling.converter import Converter, Reduction, then
+from spawnsafe._pickling.inspection import pickles_itself
+
+# Without an outcome, a failed assertion is raised, also inside `subTest`. The clean-ups are the parent's to run.
+_RUNNER = ("_outcome", "_subtest", "_asyncioRunner", "_asyncioTestContext", "_asyncioTestLoop", "_asyncioCallsQueue")
+
+
+def _test_case(case: Any, converter: Converter) -> Reduction:
+    if not converter.destination.is_child or vars(case).get("_outcome") is None or pickles_itself(type(case)):
+        return NotImplemented
+    converter.note("rebuilt", case)
+    state = {name: None if name in _RUNNER else value for name, value in vars(case).items()}
+    state["_cleanups"] = []
+    return then(_rebuild.blank, (type(case), (), {}), _rebuild.set_fields, state)
+
+
+registry.register_conversion(unittest.TestCase, _test_case, subclasses=True)
