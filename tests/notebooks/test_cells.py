@@ -33,10 +33,10 @@ def talk(rank):
         pass
 """
 WAYS = {
+    "fallback": "spawnsafe.spawn(lambda rank, _: talk(rank), (ctypes.pointer(ctypes.c_int()),), nprocs=2)",
     "cold": "spawnsafe.spawn(talk, nprocs=2, warm=False)",
     "warm": "spawnsafe.spawn(talk, nprocs=2, warm=True)",
     "forked": "spawnsafe.start_processes(talk, nprocs=2, start_method='fork')",
-    "fallback": "spawnsafe.spawn(lambda rank, _: talk(rank), (ctypes.pointer(ctypes.c_int()),), nprocs=2)",
 }
 NEED_FORK = ("forked", "fallback")
 CELLS = {

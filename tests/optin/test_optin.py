@@ -13,6 +13,7 @@ from harness import REPOSITORY
 import spawnsafe
 
 ON = {"SPAWNSAFE": "1"}
+LIGHTNING = "pytorch_lightning.strategies.launchers.multiprocessing"
 STARTUP = REPOSITORY / "spawnsafe/_optin/startup"
 # An editable install's finder has our name in its own, and is not ours.
 LOADED = "import sys; print(*sorted(n for n in sys.modules if n.startswith(('spawnsafe', '_spawnsafe', 'torch'))))"
@@ -60,7 +61,7 @@ def test_the_start_file_names_a_function_that_switches_it_on(programs):
 
 def test_an_unchanged_program_gets_every_patch(programs):
     source = """
-        import importlib, multiprocessing, warnings
+        import importlib, multiprocessing, traceback, warnings
 
         spawn = importlib.import_module("torch.multiprocessing").spawn
         import torch
@@ -73,6 +74,8 @@ def test_an_unchanged_program_gets_every_patch(programs):
                 start_processes(lambda rank: seen[1].add_(double(2)) / {}["key"], start_method="fork")
             except torch.multiprocessing.ProcessRaisedException as error:
                 assert isinstance(error.__cause__, KeyError)
+                files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+                assert files[0] == __file__ and len(files) <= 3, files
             assert seen.tolist() == [2, 4]
 
             loader = torch.utils.data.DataLoader([3], collate_fn=double, num_workers=1, multiprocessing_context="spawn")
@@ -193,6 +196,35 @@ def test_a_torch_xla_without_the_known_launcher_is_mentioned(programs):
     programs.write("torch_xla/__init__.py", "")
     outcome = programs.python("-c", "import torch_xla", env=ON).succeeded()
     assert outcome.err.count("does not recognise") == 1 and "torch_xla" in outcome.err
+
+
+@pytest.mark.parametrize("module", ["spawnsafe._optin", "spawnsafe._parent.multiprocessing_patches"])
+def test_a_fault_in_the_set_up_costs_one_line_and_leaves_the_program_as_stock(programs, module):
+    """One of our modules fails to import, as in a damaged installation: at start-up, or for a later patch."""
+    source = f"""
+        import os, subprocess, sys
+        sys.modules[{module!r}] = None
+        os.environ["SPAWNSAFE"] = "1"
+        __import__("_spawnsafe_startup").start()
+        import multiprocessing
+        assert not any("spawnsafe._import_hooks" in str(finder) for finder in sys.meta_path)
+        subprocess.run([sys.executable, "-c", {LOADED!r}], check=True)
+    """
+    outcome = programs.script(source)
+    (line,) = outcome.err.splitlines()
+    assert module in line and line.endswith("staying off")
+    assert "spawnsafe._optin" not in outcome.out
+
+
+def test_a_framework_without_the_known_launcher_gets_one_line_each(programs):
+    programs.write("accelerate/launchers.py", "def notebook_launcher(function, args, num_processes): ...")
+    programs.write(f"{LIGHTNING.replace('.', '/')}.py", "class _MultiProcessingLauncher: ...")
+    for package in ("accelerate", "pytorch_lightning"):
+        programs.write(f"{package}/__init__.py", "")
+    outcome = programs.python("-c", f"import accelerate.launchers, {LIGHTNING}", env=ON).succeeded()
+    first, second = outcome.err.splitlines()
+    assert "accelerate: spawnsafe does not recognise" in first
+    assert "pytorch_lightning: spawnsafe does not recognise" in second
 
 
 def test_importing_spawnsafe_imports_neither_torch_nor_torch_xla():
