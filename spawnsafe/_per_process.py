@@ -17,7 +17,7 @@ from typing import Any
 from wrapt.wrappers import ObjectProxy
 
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Converter, Reduction
+from spawnsafe._pickling.converter import Converter, Reduction, labelled
 from spawnsafe._portable import Portable
 
 # These modules look at every object that passes through them. That is no use of it, and must not call the factory:
@@ -182,7 +182,7 @@ def _convert(stand_in: PerProcess, converter: Converter) -> Reduction:
     converter.note("per-process", stand_in)
     if converter.destination.outlives_process:
         return restore, (source.factory, source.place)
-    return _receive, (source.factory, source.place, source.token)
+    return _receive, (labelled("<factory>", source.factory), source.place, source.token)
 
 
 ForkingPickler.register(PerProcess, _reduce_for_message)

@@ -27,7 +27,7 @@ def _across_fork(memory: mmap.mmap) -> registry.AcrossFork | None:
         return registry.AcrossFork(safe=True)
     if not mapped_memory.is_read_only(memory):
         return None
-    found = open_files.OpenFiles().mapped_at(open_files.address_of(memory), len(memory))
+    found = open_files.OpenFiles().start_of(memory)
     return registry.AcrossFork(safe=True, path=found.file.path if found else None)
 
 

@@ -53,13 +53,7 @@ def _map_again(array: Any, memory: mmap.mmap, owner: Any, is_shared: bool, conve
     shows_its_file = mapped_memory.is_read_only(memory) or (owner is not None and owner.mode in ("r+", "w+"))
     if not (shows_its_file or mapped_memory.is_unwritten_copy(memory, converter)):
         return None
-    place = mapped_memory.place_of(memory, converter)
-    if place is None and owner is not None and owner.filename and not open_files.IS_COMPLETE:
-        start = owner.offset - owner.offset % mmap.ALLOCATIONGRANULARITY
-        path = reopening.path_of_name(owner.filename, converter)
-        if not reopening.files_in_use(converter).may_be_replaced(path):
-            place = path, range(start, start + len(memory))
-    if place is None:
+    if (place := mapped_memory.place_of(memory, converter)) is None:
         return None
     path, whole = place
     first = whole.start + array.ctypes.data - open_files.address_of(memory)

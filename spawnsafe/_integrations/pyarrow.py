@@ -49,7 +49,7 @@ def _place(buffer: Any, converter: Converter) -> tuple[str, int] | None:
     """Return the file that a read-only buffer is mapped from, and its offset there."""
     if buffer.is_mutable or not buffer.is_cpu:
         return None
-    found = reopening.files_in_use(converter).mapped_at(buffer.address, buffer.size)
+    found = reopening.files_in_use(converter).mapped_at(buffer.address)
     return None if found is None or found.file.is_deleted else (found.file.path, found.offset)
 
 

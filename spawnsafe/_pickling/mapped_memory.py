@@ -21,7 +21,7 @@ _SEPARATE_MAPS = 64
 
 
 class FileMap(mmap.mmap):
-    """A received map. Unlike a plain one, it knows what it shows."""
+    """A received map. Unlike a plain one, it tells what it shows and how."""
 
     path: str
     start: int
@@ -92,10 +92,7 @@ class Mapper:
 
 def place_of(memory: mmap.mmap, converter: Converter) -> tuple[str, range] | None:
     """Return the file that a map shows, and which bytes of it. Raise `FileGone` if that file has no name any more."""
-    found = reopening.files_in_use(converter).mapped_at(open_files.address_of(memory), len(memory))
-    if found is None and isinstance(memory, FileMap):
-        found = open_files.MappedByte(open_files.OpenFile(memory.path), memory.start)
-    if found is None:
+    if (found := reopening.files_in_use(converter).start_of(memory)) is None:
         return None
     if found.file.is_deleted or not os.path.isfile(found.file.path):
         raise reopening.FileGone(found.file.path)

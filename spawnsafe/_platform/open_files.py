@@ -31,6 +31,20 @@ class MappedByte(NamedTuple):
     offset: int
 
 
+class _MapFields(ctypes.Structure):
+    """How CPython's `mmap` object begins. It has no method that tells its file or its offset."""
+
+    _fields_ = (
+        ("address", ctypes.c_void_p),
+        ("size", ctypes.c_ssize_t),
+        ("position", ctypes.c_ssize_t),
+        ("offset", ctypes.c_int64),
+        ("exports", ctypes.c_ssize_t),
+        ("descriptor", ctypes.c_int),  # on Windows, the start of the mapping's handle
+        ("file_handle", ctypes.c_void_p),  # on Windows only
+    )
+
+
 class OpenFiles:
     """A view of this process at one moment. Each part is read when it is first needed."""
 
@@ -49,10 +63,6 @@ class OpenFiles:
         numbers = self._descriptors.get(OpenFile(path), ())
         return any(os.lstat(f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR for number in numbers)
 
-    def may_be_replaced(self, path: str) -> bool:
-        """Return False only if a file that was mapped under this path still has it. Windows sees to that."""
-        return sys.platform != "win32" and OpenFile(path) not in self.all
-
     @functools.cached_property
     def locked_inodes(self) -> set[int]:
         """The files on which this process holds a POSIX lock. Closing any descriptor of such a file drops the lock."""
@@ -61,10 +71,20 @@ class OpenFiles:
             return {int(lock[-3].rpartition(":")[2]) for lock in locks if lock[-4] == str(os.getpid())}
         return set()
 
-    def mapped_at(self, address: int, size: int) -> MappedByte | None:
-        """Return the place in a file where `size` bytes at this address begin, if they are mapped from one."""
-        if sys.platform == "win32":
-            return _mapped_on_windows(address, size)
+    def start_of(self, memory: mmap.mmap) -> MappedByte | None:
+        """Return the place in a file where a map begins, if it has a file."""
+        fields, address = _MapFields.from_address(id(memory) + object.__basicsize__), address_of(memory)
+        if (fields.address, fields.size, fields.position) == (address, len(memory), memory.tell()):
+            if sys.platform == "win32":
+                file = _file_of_handle(fields.file_handle)
+            else:
+                file = file_of_descriptor(fields.descriptor)
+            if file is not None:
+                return MappedByte(file, fields.offset)
+        return self.mapped_at(address)
+
+    def mapped_at(self, address: int) -> MappedByte | None:
+        """Return the place in a file that an address shows. Only Linux tells."""
         index = bisect.bisect(self._mappings, address, key=lambda mapping: mapping[0]) - 1
         if index < 0 or address >= self._mappings[index][1]:
             return None
@@ -106,11 +126,12 @@ def file_of_descriptor(descriptor: int) -> OpenFile | None:
     """Return the file that a descriptor is open on, if it is open on one."""
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
-            return OpenFile(_path_on_windows(descriptor))
+            return _file_of_handle(msvcrt.get_osfhandle(descriptor))
         elif sys.platform == "darwin":
             import fcntl
 
-            return OpenFile(os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")))
+            path = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
+            return OpenFile(os.fsdecode(path), is_deleted=not os.fstat(descriptor).st_nlink)
         elif (target := os.readlink(f"/proc/self/fd/{descriptor}")).startswith("/"):
             return _parse(target)
     return None
@@ -166,28 +187,9 @@ def _parse(target: str) -> OpenFile:
 if sys.platform == "win32":
     import msvcrt
 
-    def _path_on_windows(descriptor: int) -> str:
-        name, handle = ctypes.create_unicode_buffer(32768), ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
-        if not ctypes.WinDLL("kernel32").GetFinalPathNameByHandleW(handle, name, len(name), 0):
-            raise ctypes.WinError()
-        return _without_prefix(name.value)
-
-    def _without_prefix(path: str) -> str:
-        """Return the usual form of a path from the system. SQLite and other libraries don't know the long form."""
-        return path.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\")
-
-    def _mapped_on_windows(address: int, size: int) -> MappedByte | None:
-        kernel, pointer = ctypes.WinDLL("kernel32"), ctypes.c_void_p(address)
+    def _file_of_handle(handle: int) -> OpenFile | None:
         name = ctypes.create_unicode_buffer(32768)
-        region = (ctypes.c_void_p * 8)()  # room for a MEMORY_BASIC_INFORMATION, whose second field is the view's start
-        if not kernel.K32GetMappedFileNameW(ctypes.c_void_p(-1), pointer, name, len(name)):
+        if not ctypes.WinDLL("kernel32").GetFinalPathNameByHandleW(ctypes.c_void_p(handle), name, len(name), 0):
             return None
-        if not kernel.VirtualQuery(pointer, region, ctypes.c_size_t(ctypes.sizeof(region))):
-            return None
-        path, offset = _without_prefix(os.path.realpath(rf"\\?\GLOBALROOT{name.value}")), address - region[1]
-        # Windows does not tell where in the file a view begins. One that is as long as the file begins at 0.
-        view_size = address - address % mmap.PAGESIZE + region[3] - region[1]
-        with contextlib.suppress(OSError):
-            if offset + size <= os.path.getsize(path) <= view_size:
-                return MappedByte(OpenFile(path), offset)
-        return None
+        # SQLite and other libraries don't know the long form of a path.
+        return OpenFile(name.value.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\"))

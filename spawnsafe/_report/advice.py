@@ -7,7 +7,7 @@ import mmap
 import socket
 import sys
 import types
-from multiprocessing import pool, synchronize
+from multiprocessing import pool
 from typing import NamedTuple
 
 from spawnsafe._upstream import python_internals
@@ -236,7 +236,6 @@ _BY_TYPE: list[tuple[tuple[type, ...], str]] = [
     ((socket.socket,), "connection"),
     ((io.IOBase,), "open-file"),
     ((pool.Pool,), "process"),
-    ((synchronize.SemLock,), "fork-context"),
 ]
 # The kinds of a part that say nothing about what to do with the library object around it.
 _ONLY_OF_A_PART = (
@@ -255,6 +254,8 @@ def kind_of(cls: type, error: BaseException) -> str:
     """Return the kind of a culprit that no reducer has named."""
     if "through inheritance" in str(error.args[:1]):
         return "live-only"
+    if "in a fork context" in str(error.args[:1]):
+        return "fork-context"
     if isinstance(error, RecursionError):
         return "endless-reduce"
     if cls is getattr(sys.modules.get("torch"), "UntypedStorage", None):

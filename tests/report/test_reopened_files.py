@@ -122,13 +122,11 @@ def test_checkpoint_holds_values_and_never_a_path():
         spawnsafe.save(database(), io.BytesIO())
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not tell which file an address shows")
 def test_mmap_and_views_of_it():
     Path("blob").write_bytes(bytes(mmap.ALLOCATIONGRANULARITY) + b"first\nsecond\n")
     with open("blob", "r+b") as file:
         whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        offset = mmap.ALLOCATIONGRANULARITY if sys.platform == "linux" else 0
-        tail = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=offset)
+        tail = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=mmap.ALLOCATIONGRANULARITY)
         assert kinds(mmap.mmap(file.fileno(), 0), mmap.mmap(-1, 8)) == ["written-handle", "pointer"]
     tail.readline()
     parts = (tail, memoryview(whole)[-7:-1], np.frombuffer(whole, "u1")[-7:-1], memoryview(numbers()[1]))
