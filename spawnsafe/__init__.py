@@ -96,7 +96,12 @@ def run(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int = 1, **optio
 
 
 def check(
-    fn: Callable[..., object], args: Iterable[Any] = (), *, load: bool = True, kwargs: Mapping[str, Any] | None = None
+    fn: Callable[..., object],
+    args: Iterable[Any] = (),
+    *,
+    load: bool = True,
+    kwargs: Mapping[str, Any] | None = None,
+    inherit: bool | str | Iterable[str] | None = None,
 ) -> Report:
     """Say which way `spawn(fn, args)` would go, without running `fn` or changing anything here.
 
@@ -104,7 +109,7 @@ def check(
     """
     from spawnsafe._parent import torch_launcher
 
-    return torch_launcher.check(fn, args, load, {"kwargs": kwargs})
+    return torch_launcher.check(fn, args, load, {"kwargs": kwargs, "inherit": inherit})
 
 
 def portable(fn: Callable[P, T]) -> Callable[P, T]:

@@ -21,6 +21,8 @@ from spawnsafe._upstream import mp_internals
 def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     """Install the parent's patches, import the main script, and open the payload."""
     config.setup()
+    if config.inherit:
+        config.inherit()
     # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot.
     sys.meta_path.insert(0, hook := ImportHook(["torch"], lambda name, module: gc_paused()))
     try:

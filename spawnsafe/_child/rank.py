@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from spawnsafe._child import failure, process_group
 from spawnsafe._child.bootstrap import bootstrap
 from spawnsafe._ipc.output import RankOutput
-from spawnsafe._ipc.protocol import ForkConfig, Job, RankConfig, Stage, Status
+from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, Job, RankConfig, Stage, Status
 from spawnsafe._ipc.status_dir import StatusDir
 from spawnsafe._platform import system
 from spawnsafe._report import errors
@@ -51,7 +51,9 @@ class Rank:
             payload = bootstrap(source, self.index)
         with self.reporting(Stage.LOAD):
             if self.config.dry_run:
-                return self.status.write(Status.LOADED, self.index, _describe_all(payload.find_failures()))
+                failures = _describe_all(payload.find_failures())
+                self._report_state(self.index)
+                return self.status.write(Status.LOADED, self.index, failures)
             job, left_out = payload.load()
             self.job = Job(*job)
         return self.status.write(Status.LOADED, self.index, left_out)
@@ -98,6 +100,8 @@ class Rank:
             from spawnsafe._ipc import results
 
             results.write_exception(self.status.writable_path(Status.EXCEPTION, rank), error)
+            if stage is Stage.RUN and isinstance(error, Exception) and not record.lost_peer:
+                self._report_state(rank)
             self.status.write(Status.EXCEPTION_SENT, rank)
         except OSError:  # such as a full disk, and then the parent sees only an exit code
             sys.stderr.write(record.text)
@@ -117,6 +121,15 @@ class Rank:
             if self._is_this_process():
                 self.report_failure(error, stage, self.index)
             raise error if isinstance(error, SystemExit) else SystemExit(1) from None
+
+    def _report_state(self, rank: int) -> None:
+        """Describe this process's state, so that the parent can name what `inherit` would have brought."""
+        source = self.config.source
+        if isinstance(source, ChildConfig) and source.inherit is None:
+            with contextlib.suppress(Exception):
+                from spawnsafe._state import left_behind
+
+                self.status.write(Status.STATE, rank, left_behind.describe(imports_script=bool(source.main_script)))
 
     def _install_handlers(self) -> None:
         self._pid = os.getpid()

@@ -1,1 +1,1 @@
-"""The gate that decides whether fork is safe, and what makes a forked rank look spawned."""
+"""Decides whether a launch may fork, and makes a forked rank behave as a spawned one. Read fallback.py first."""

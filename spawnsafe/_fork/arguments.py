@@ -1,4 +1,4 @@
-"""What forked ranks would inherit through the function and its arguments.
+"""Finds what forked ranks would inherit through the function and its arguments.
 
 Fork takes everything and skips `__getstate__`, so this follows references, not what pickle visits.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import gc
 import io
 import logging
@@ -25,6 +26,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from spawnsafe._pickling import registry
 from spawnsafe._pickling.inspection import closure_variables, instance_dict, namespace_of, native_base
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
 from spawnsafe._pickling.receiver_imports import resolves
@@ -32,8 +34,8 @@ from spawnsafe._pickling.reducers import files, processes, threads
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import python_internals
 
-# Made to be inherited, or found by name wherever they are.
-_STOPS = (
+# The search does not enter these. They are made to be inherited, or are found by name in any process.
+_HARMLESS_TYPES = (
     types.ModuleType,
     logging.Logger,
     multiprocessing.connection.Connection,
@@ -58,16 +60,20 @@ Edge = tuple[StepKind, Any, Any]
 
 
 @dataclass
-class Inheritance:
+class Inherited:
+    # The kind of finding, and the object, for each thing that a forked child must not share.
     hazards: list[tuple[str, ObjectPath]] = field(default_factory=list)
     # Native objects that may hold a descriptor out of sight.
     opaque: list[ObjectPath] = field(default_factory=list)
-    # Those that a spawned rank would have shared. One that code names as a global it would have made anew.
+    # The files on which harmless objects keep a descriptor.
+    files: set[str] = field(default_factory=set)
+    # The tensors that a spawned rank would have shared. It would have made its own of those that are globals.
     tensors: list[ObjectPath] = field(default_factory=list)
 
 
-def inheritance(roots: Mapping[str, Any]) -> Inheritance:
-    found = Inheritance()
+def search(roots: Mapping[str, Any]) -> Inherited:
+    """Follow every reference from the roots, and then from the globals that their code names."""
+    found, rule_for = Inherited(), functools.cache(registry.fork_rule)
     seen = {id(namespace_of(module)) for module in list(sys.modules.values())}
     passed = collections.deque(ObjectPath(None, StepKind.LABEL, name, value) for name, value in roots.items())
     named: collections.deque[ObjectPath] = collections.deque()
@@ -77,11 +83,15 @@ def inheritance(roots: Mapping[str, Any]) -> Inheritance:
         queue = passed or named
         location = queue.popleft()
         obj, cls = location.obj, type(location.obj)
-        if id(obj) in seen or _is_stop(obj):
+        if id(obj) in seen or _is_harmless(obj):
             continue
         seen.add(id(obj))
         kept.append(obj)
-        if (kind := _hazard(obj)) is not None:
+        verdict = rule(obj) if (rule := rule_for(cls)) else None
+        if verdict and verdict.safe:
+            found.files.update(filter(None, [verdict.path]))
+            continue
+        if (kind := "inherited-handle" if verdict else _hazard(obj)) is not None:
             found.hazards.append((kind, location))
             continue
         if issubclass(cls, tensor_type):
@@ -102,13 +112,13 @@ def inheritance(roots: Mapping[str, Any]) -> Inheritance:
     return found
 
 
-def _is_stop(obj: Any) -> bool:
+def _is_harmless(obj: Any) -> bool:
     cls = type(obj)
     if issubclass(cls, type):
         return obj.__module__ not in MAIN_NAMES and (resolves(obj) or obj.__module__ == "builtins")
     if obj is sys.stdout or obj is sys.stderr or (issubclass(cls, io.IOBase) and files.standard_stream(obj)):
         return True
-    return issubclass(cls, _STOPS)
+    return issubclass(cls, _HARMLESS_TYPES)
 
 
 def _hazard(obj: Any) -> str | None:
@@ -126,6 +136,7 @@ def _hazard(obj: Any) -> str | None:
 
 
 def _is_opaque(obj: Any) -> bool:
+    """True for a native object that may hold a descriptor which the search can't see."""
     base = native_base(type(obj))
     package = str(base.__module__).partition(".")[0]
     if base is object and type(obj).__flags__ & _NATIVE_FLAGS:  # native, but made only by its library
@@ -146,7 +157,7 @@ def _is_interpreter_type(cls: type) -> bool:
 
 
 def _scope(obj: Any) -> tuple[types.CodeType, dict[str, Any]] | None:
-    """The code that a function or a paused frame will run, and its globals."""
+    """Return the code that a function or a paused frame will run, and its globals."""
     if type(obj) is types.FunctionType:
         return obj.__code__, obj.__globals__
     frame = _frame(obj)
@@ -160,7 +171,7 @@ def _frame(obj: Any) -> types.FrameType | None:
 
 
 def _edges(obj: Any) -> Iterator[Edge]:
-    """References with a name first, so that an object is met under its name. Then all that there are."""
+    """Yield an object's references. Those with a name come first, so that a path uses the name."""
     cls = type(obj)
     if issubclass(cls, dict):
         yield from ((StepKind.ITEM, key, value) for key, value in list(dict.items(obj)))

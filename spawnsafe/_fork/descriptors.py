@@ -1,4 +1,4 @@
-"""The open descriptors that nothing harmless accounts for, and that a native object could be hiding."""
+"""Lists the open descriptors that have no known owner, and that a native object may therefore hold."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from spawnsafe._upstream import mp_internals
 _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm/torch_", "/dev/nvidia")
 
 
-def unexplained() -> dict[int, str]:
-    """Each such descriptor, with what it is open on."""
+def unexplained(harmless_files: set[str]) -> dict[int, str]:
+    """Return what each descriptor without a known owner is open on."""
     targets = linux.descriptor_targets()
     standard = {targets.get(number) for number in _standard_descriptors()}
     known = _multiprocessing_descriptors() | (_kernel_descriptors(targets) if in_jupyter_kernel() else set())
-    known_targets = standard | {targets.get(number) for number in known if targets.get(number, "")[:1] == "/"}
+    known_targets = (
+        standard | harmless_files | {targets.get(number) for number in known if targets.get(number, "")[:1] == "/"}
+    )
     return {
         number: target
         for number, target in targets.items()
@@ -49,7 +51,7 @@ def _multiprocessing_descriptors() -> set[int]:
 
 
 def _kernel_descriptors(targets: dict[int, str]) -> set[int]:
-    """A kernel listens on ports, wakes itself through pipes and local sockets, and keeps a history."""
+    """Return a Jupyter kernel's descriptors: its ports, its pipes and local sockets, and its history file."""
     import psutil
 
     links = psutil.Process().net_connections("inet")

@@ -1,4 +1,4 @@
-"""Turns the gate's answer into the way that a launch goes."""
+"""Decides whether a launch whose objects can't be sent is forked or refused."""
 
 from __future__ import annotations
 
@@ -28,16 +28,17 @@ class ToShare(NamedTuple):
     payload: Payload
 
 
-def decide(report: Report, job: Job, nprocs: int, allowed: bool) -> ToShare | None:
-    """Take a report with culprits through the gate, and record the outcome in it. None means no fork."""
+def decide(report: Report, job: Job, nprocs: int, allowed: bool, dry_run: bool, copies_tensors: bool) -> ToShare | None:
+    """Ask the gate about a report with culprits, and record the outcome in the report. None means no fork."""
     if any(culprit.kind in _NOT_CURED_BY_FORK for culprit in report.culprits):
         return None
     if not allowed:
         report.fork_blockers = [_SWITCHED_OFF]
         return None
-    report.fork_blockers, found = gate.blockers(job._asdict(), nprocs)
+    report.fork_blockers, found = gate.blockers(job._asdict(), nprocs, dry_run=dry_run)
     if report.fork_blockers:
         return None
+    found = [] if copies_tensors else found
     # Packing finds the storages of every kind of tensor, sparse and quantized too.
     roots = [labelled(paths.path(location), location.obj) for location in found]
     receiver = ReceiverImports.with_all_names()
@@ -52,12 +53,12 @@ def decide(report: Report, job: Job, nprocs: int, allowed: bool) -> ToShare | No
     return ToShare([location.obj for location in found], payload)
 
 
-def hazards(job: Job | None, nprocs: int) -> list[Finding]:
-    """What to warn of when the user has asked for fork. Without a job, the arguments are not inherited."""
+def hazards(job: Job | None, nprocs: int, dry_run: bool) -> list[Finding]:
+    """Return the warnings for when the user has asked for fork. Without a job, the arguments are not inherited."""
     if job is None:
-        found = process.blockers(asked_for=True)
+        found = process.blockers(asked_for=True, dry_run=dry_run)
     else:
-        found, _ = gate.blockers(job._asdict(), nprocs, asked_for=True)
+        found, _ = gate.blockers(job._asdict(), nprocs, asked_for=True, dry_run=dry_run)
     # An opaque object is only a lack of evidence, and the user has already decided.
     worth_saying = (finding for finding in found if finding.kind not in ("opaque-object", "platform"))
     return [dataclasses.replace(f, reason=f"A hazard for start_method='fork'. {f.reason}") for f in worth_saying]

@@ -1,12 +1,11 @@
-"""The fork gate: a safe process and harmless arguments."""
+"""The fork gate: lists the reasons, in this process and in the arguments, why a fork would not be safe."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from spawnsafe._fork import descriptors, process
-from spawnsafe._fork.arguments import Inheritance, inheritance
+from spawnsafe._fork import arguments, descriptors, process
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._report import findings
 from spawnsafe._report.findings import RawFinding
@@ -15,18 +14,25 @@ from spawnsafe._report.report import Finding
 _DESCRIPTORS_SHOWN = 3
 
 
-def blockers(roots: Mapping[str, Any], nprocs: int, asked_for: bool = False) -> tuple[list[Finding], list[ObjectPath]]:
+def blockers(
+    roots: Mapping[str, Any], nprocs: int, asked_for: bool = False, dry_run: bool = False
+) -> tuple[list[Finding], list[ObjectPath]]:
     """Return every reason not to fork, and the tensors to share if there is none."""
-    inherited = inheritance(roots)
-    found = process.blockers(asked_for)
+    inherited = arguments.search(roots)
+    found = process.blockers(asked_for, dry_run)
     if not any(finding.kind == "platform" for finding in found):
         found += process.memory_blockers(nprocs) + _hazards(inherited)
     return found, inherited.tensors
 
 
-def _hazards(inherited: Inheritance) -> list[Finding]:
+def is_open(roots: Mapping[str, Any], nprocs: int) -> bool:
+    """True if nothing speaks against a fork. The arguments are searched last, because that can take long."""
+    return not (process.blockers(dry_run=True) or process.memory_blockers(nprocs) or _hazards(arguments.search(roots)))
+
+
+def _hazards(inherited: arguments.Inherited) -> list[Finding]:
     raw_findings = [RawFinding(kind, type(location.obj), location) for kind, location in inherited.hazards]
-    hidden = descriptors.unexplained() if inherited.opaque else {}
+    hidden = descriptors.unexplained(inherited.files) if inherited.opaque else {}
     if hidden:
         shown = [f"descriptor {number} ({target})" for number, target in hidden.items()]
         detail = ", ".join(shown[:_DESCRIPTORS_SHOWN])

@@ -1,7 +1,8 @@
-"""Whether this process is in a state that a forked child can work in."""
+"""Finds the threads, children and device runtimes in this process that a forked child could not work with."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import multiprocessing
 import re
@@ -16,28 +17,32 @@ from spawnsafe._report.report import Finding
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals, xla_internals
 
 _CUDA_NOT_INITIALIZED = 3
-# Seen beside children that work: libcuda's idle thread, jemalloc's, and those of a Jupyter kernel's sockets.
-_HARMLESS_TASKS = ("cuda0000", "jemalloc_bg_thd")
-_KERNEL_TASKS = "ZMQbg/"
-_KERNEL_PACKAGES = ("ipykernel", "IPython")
+# Native threads that a child does not miss: libcuda's idle one, jemalloc's, and the server of a TCPStore.
+_HARMLESS_NATIVE_THREADS = ("cuda0000", "jemalloc_bg_thd", "pt_tcpstore_uv")
+_KERNEL_NATIVE_THREADS = "ZMQbg/"
+_KERNEL_PACKAGES = ("ipykernel.", "IPython.", "google.colab.")
+_KERNEL_THREAD_NAMES = ("_colab_inspector_thread",)
 _MEMORY_PER_RANK = 32 << 20
 _AFTER_THE_LAUNCH = "Do that inside fn, or after the launch."
 
 
-def blockers(asked_for: bool = False) -> list[Finding]:
-    """Ask on the thread that will fork. This pauses its OpenMP pool. `asked_for`: the user has chosen fork."""
+def blockers(asked_for: bool = False, dry_run: bool = False) -> list[Finding]:
+    """Return the reasons against a fork. Call this on the thread that will fork, whose OpenMP pool it pauses.
+
+    `asked_for` means that the user has chosen fork, and `dry_run` that no fork may happen, not even a trial.
+    """
     if not linux.has_proc():
         return [Finding("platform", sys.platform, reason="Fork can be shown to be safe only on Linux.")]
     found = [*_runtimes(), *_children(asked_for), *_python_threads()]
     stubborn = linux.pause_openmp()
-    if stubborn and asked_for and not _native_threads():
+    if stubborn and asked_for and not _native_threads(dry_run):
         stubborn = []  # there is no pool, and no tensors will be shared, which could start one
     for library in stubborn:
         reason = "This OpenMP runtime can't be paused, and its pool would hang a child."
         fix = "Import what loads it inside fn. If that is torch, a newer one brings a runtime that can."
         found.append(Finding("openmp", library, reason=reason, fix=fix))
     # A runtime has threads of its own, and naming them as well would only bury the cause.
-    return found or _native_threads()
+    return found or _native_threads(dry_run)
 
 
 def stop_thread_pools() -> None:
@@ -57,7 +62,7 @@ def in_jupyter_kernel() -> bool:
 
 
 def memory_blockers(nprocs: int) -> list[Finding]:
-    """Children copy the pages that they touch. Ask for room for one more parent, and a little for each."""
+    """Require free memory for one more copy of the parent and a little for each rank, which copies what it touches."""
     import psutil
 
     own = psutil.Process().memory_info()
@@ -70,7 +75,7 @@ def memory_blockers(nprocs: int) -> list[Finding]:
 
 
 def cuda_driver_started() -> bool:
-    """Ask the driver. torch's own flag stays false after most of the calls that spoil a fork."""
+    """True if the driver says that it has started. torch's own flag stays false after most calls that start it."""
     context = ctypes.c_void_p()
     drivers = (ctypes.CDLL(library) for library in linux.loaded_libraries(r"libcuda\.so"))
     try:
@@ -87,10 +92,12 @@ def _runtimes() -> Iterator[Finding]:
             "the CUDA driver",
             reason="It is initialised, and a forked child can't use it.",
             fix="Even torch.cuda.is_available(), pin_memory(), or a backward pass or optimizer step on the CPU\n"
-            f"starts it. {_AFTER_THE_LAUNCH}",
+            f"starts it. {_AFTER_THE_LAUNCH}\n"
+            "With PYTORCH_NVML_BASED_CUDA_CHECK=1 in the environment, is_available() leaves it alone.",
         )
     elif torch is not None:
-        for name in ("cuda", "xpu", "mtia", "hpu", torch_internals.custom_backend_name()):
+        # TorchTPU is a custom backend. Its `torch.tpu.is_initialized` asks the runtime without starting it.
+        for name in dict.fromkeys(("cuda", "xpu", "mtia", "hpu", "tpu", torch_internals.custom_backend_name())):
             if getattr(vars(torch).get(name), "is_initialized", bool)():
                 reason = "It is initialised, and a forked child can't use it."
                 yield Finding("accelerator", f"torch.{name}", reason=reason, fix="Use the device only inside fn.")
@@ -133,29 +140,44 @@ def _python_threads() -> Iterator[Finding]:
 
 def _is_kernel_thread(thread: threading.Thread) -> bool:
     owners = (type(thread), python_internals.thread_target(thread))
-    return any(str(getattr(owner, "__module__", "")).partition(".")[0] in _KERNEL_PACKAGES for owner in owners)
+    modules = (f"{getattr(owner, '__module__', '')}." for owner in owners)
+    return thread.name in _KERNEL_THREAD_NAMES or any(module.startswith(_KERNEL_PACKAGES) for module in modules)
 
 
-def _native_threads() -> list[Finding]:
-    if _foreign_tasks():
+def _native_threads(dry_run: bool) -> list[Finding]:
+    if _unknown_native_threads():
+        _stop_blas_threads()
+    if (names := _lasting_native_threads()) and not dry_run:
         linux.drop_fork_aware_pools()
-    deadline = time.monotonic() + 0.2  # a thread that has been joined stays listed for a moment
-    while (tasks := _foreign_tasks()) and time.monotonic() < deadline:
-        time.sleep(0.005)
+        names = _lasting_native_threads()
     return [
         Finding(
             "native-thread",
             f"native thread {name!r}",
             reason="A library started it, and the ranks would inherit its pool without the threads.",
             fix=f"torch.set_num_threads, torch.jit.fork and many clients start such threads. {_AFTER_THE_LAUNCH}",
-            count=tasks.count(name),
+            count=names.count(name),
         )
-        for name in dict.fromkeys(tasks)
+        for name in dict.fromkeys(names)
     ]
 
 
-def _foreign_tasks() -> list[str]:
+def _stop_blas_threads() -> None:
+    """End OpenBLAS's threads, as its own fork handler does. They come back when next needed."""
+    for library in linux.loaded_libraries(r"lib\w*openblas"):
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.PyDLL(library).blas_thread_shutdown_()
+
+
+def _lasting_native_threads() -> list[str]:
+    deadline = time.monotonic() + 0.2  # a thread that has been joined stays listed for a moment
+    while (names := _unknown_native_threads()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return names
+
+
+def _unknown_native_threads() -> list[str]:
     python_threads = {thread.native_id for thread in threading.enumerate()} | {threading.get_native_id()}
-    harmless = (*_HARMLESS_TASKS, _KERNEL_TASKS) if in_jupyter_kernel() else _HARMLESS_TASKS
+    harmless = _HARMLESS_NATIVE_THREADS + (_KERNEL_NATIVE_THREADS,) * in_jupyter_kernel()
     threads = linux.thread_names().items()
     return [name for number, name in threads if number not in python_threads and not name.startswith(harmless)]

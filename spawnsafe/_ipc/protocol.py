@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from spawnsafe._fork.child import Fallback
     from spawnsafe._ipc.payload_file import PayloadFile, PayloadHandle
 
 # For a rank that did not finish, and whose real exit code was collected by someone else.
@@ -34,6 +35,7 @@ class ChildConfig:
     payload: PayloadFile | PayloadHandle  # the first in the parent, the second once it has been unpickled
     main_script: Mapping[str, str]  # how to import the main script; empty if its code comes by value
     setup: Callable[[], None]  # installs the parent's patches
+    inherit: Callable[[], None] | None = None  # only with that option: what to call before importing the script
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,7 @@ class ForkConfig:
 
     job: Job
     setup: Callable[[], None]
-    # Set only for the fork fallback, whose ranks must behave as spawned ones: the tensors that were shared for them.
-    shared_tensors: list[Any] | None = None
+    fallback: Fallback | None = None  # None if the user has asked for a fork
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Status(enum.Enum):
     FAILED = "failed"  # by rank: a RankFailure
     EXCEPTION = "exception"  # by rank: the exception itself
     EXCEPTION_SENT = "exception_sent"  # by rank: that file is complete, or will never be
+    STATE = "state"  # by rank: checksums of its state, after a failure or a dry run without `inherit`
     STACK = "stack"  # what faulthandler writes
 
     # Answers to a status request.

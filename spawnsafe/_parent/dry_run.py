@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 from spawnsafe._ipc.payload_file import PayloadFile
-from spawnsafe._ipc.protocol import Stage
+from spawnsafe._ipc.protocol import Stage, Status
 from spawnsafe._options import Options
 from spawnsafe._parent import diagnosis, preflight, workers
 from spawnsafe._parent.torch_supervisor import TorchSupervisor
@@ -15,26 +16,35 @@ from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._report import errors, findings
 from spawnsafe._report.report import Finding, Report
+from spawnsafe._state.findings import named
+from spawnsafe._state.left_behind import ChildState
+
+
+class _Outcome(NamedTuple):
+    culprits: list[Finding]
+    state: ChildState | None = None
 
 
 def report(packer: Packer, nprocs: int, options: Options, load: bool) -> Report:
     """Return the whole report for a launch. With `load`, it includes what fails only in a new process."""
     payload, found = preflight.run_traced(packer, nprocs)
-    if not (found.ok and load):
-        payload.close()
-        return found
-    culprits = _load(payload, packer, options)
-    if culprits is None:
-        return report(dataclasses.replace(packer, receiver=ReceiverImports(None)), nprocs, options, load)
-    if culprits:
-        found.way, found.culprits = "refused", culprits
+    child = ChildState(imports_script=packer.receiver.script is not None)
+    if found.ok and load:
+        if (outcome := _load(payload, packer, options)) is None:
+            return report(dataclasses.replace(packer, receiver=ReceiverImports(None)), nprocs, options, load)
+        child = outcome.state or child
+        if outcome.culprits:
+            found.way, found.culprits = "refused", outcome.culprits
+    payload.close()
+    if packer.snapshot is None and packer.destination is Destination.CHILD:
+        found.left_behind += named("left-behind", child.left_behind())
     return found
 
 
 def explain_load_failure(packer: Packer, options: Options, error: Exception) -> Report:
     """Return the report for a launch in which a rank failed to load."""
     if packer.destination is Destination.FORKED_CHILD:  # the dry run's process is a spawned one
-        packer = Packer(packer.root, Destination.CHILD, ReceiverImports(reimportable()))
+        packer = Packer(packer.root, Destination.CHILD, ReceiverImports(reimportable()), reductions=packer.reductions)
     found = report(packer, 1, options, load=True)
     if found.ok or found.culprits[0].kind != "load-failed":  # the failure did not come again
         detail = errors.detail(error.__cause__ or error)
@@ -42,14 +52,15 @@ def explain_load_failure(packer: Packer, options: Options, error: Exception) -> 
     return found
 
 
-def _load(payload: Payload, packer: Packer, options: Options) -> list[Finding] | None:
-    """Return the culprits, or None if importing the script turns out to reach a launch."""
+def _load(payload: Payload, packer: Packer, options: Options) -> _Outcome | None:
+    """Load the payload in a new process. Return None if importing the script turns out to reach a launch."""
     source = workers.child_config(PayloadFile(payload, 1, "spawn", is_copied=lambda storage: True), packer)
     supervisor = TorchSupervisor(dataclasses.replace(options, log_dir=None), "spawn")
     try:
         with supervisor.abort_on_error():
             supervisor.start(source, 1, dry_run=True)
             failures = supervisor.wait_until_loaded()
+            state = supervisor.status.read_all(Status.STATE).get(0)
             supervisor.finish()
     except Exception as error:
         if supervisor.cause is None:
@@ -58,5 +69,5 @@ def _load(payload: Payload, packer: Packer, options: Options) -> list[Finding] |
             return None
         ended = f": it {diagnosis.ending(supervisor.monitor.exit_code(supervisor.cause))}"
         detail = errors.detail(error.__cause__) if error.__cause__ else ended
-        return [findings.finding_without_path("start-failed", "the trial process", detail)]
-    return findings.load_culprits(payload, failures)
+        return _Outcome([findings.finding_without_path("start-failed", "the trial process", detail)])
+    return _Outcome(findings.load_culprits(payload, failures), state)

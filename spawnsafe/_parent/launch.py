@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import sys
 import time
 from collections.abc import Callable
@@ -22,17 +21,19 @@ from spawnsafe import _options
 from spawnsafe._ipc import check_file, shared_memory
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, Job, Stage
-from spawnsafe._options import Options
-from spawnsafe._parent import dry_run, errors, preflight, unjoined, workers
+from spawnsafe._options import Inherit, Options
+from spawnsafe._parent import errors, preflight, unjoined, workers
 from spawnsafe._parent.supervisor import Supervisor
 from spawnsafe._pickling.main_script import Script, reimportable
 from spawnsafe._pickling.pack import Packer
+from spawnsafe._pickling.registry import INTEGRATION_NOTES
 from spawnsafe._platform import system
 from spawnsafe._report import findings
-from spawnsafe._report.report import Report, warn
+from spawnsafe._report.report import Finding, Report, warn
 from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
+    from spawnsafe._fork.child import Fallback
     from spawnsafe._fork.fallback import ToShare
     from spawnsafe._warm.client import WarmServer
 
@@ -73,26 +74,39 @@ class Launch:
     def check(self, load: bool = True) -> Report:
         """Take the same steps without sharing anything or running `fn`, and say how they would end."""
         if self._is_plain_fork:
-            return self._fork_hazards(self.job)
-        packer = preflight.job_packer(self.job, reimportable(), self.start_method, self.options)
+            return self._fork_hazards(self.job, dry_run=True)
+        from spawnsafe._parent import dry_run
+
+        packer = self._packer(reimportable())
         report = dry_run.report(packer, self.nprocs, self.options, load and self.start_method != "fork")
         if not report.ok:
-            self._ask_fork_gate(report)
+            self._ask_fork_gate(report, dry_run=True)
+        elif self._needs_parents_globals({finding.kind for finding in report.conversions}):
+            report = dry_run.report(preflight.with_state(packer, self.options, True), self.nprocs, self.options, load)
+        report.warnings += self._lost_settings(imports_script=report.main == "imported")
+        packer.reductions.clear()
         return dataclasses.replace(report)  # the copy holds no exceptions, and so none of the arguments
 
-    def _send(self, script: Script | None) -> Any:
+    def _send(self, script: Script | None, reductions: dict[Any, Any] | None = None) -> Any:
         """Start ranks that load the job from a payload. They import `script`, or else get its code by value."""
-        packer = preflight.job_packer(self.job, script, self.start_method, self.options)
+        packer = self._packer(script)
+        packer.reductions.update(reductions or {})
         payload, report = preflight.run(packer, self.nprocs, self.options.verbose)
+        if report.ok and self._needs_parents_globals(payload.root_notes):
+            payload.close()
+            payload, report = preflight.run(preflight.with_state(packer, self.options, True), self.nprocs)
+            if lost := [finding for finding in report.warnings if finding.kind == "not-inherited"]:
+                payload.close()
+                report = Report("refused", culprits=lost)
         if not report.ok:
-            return self._fall_back(report)
+            return self._fall_back(report, packer)
+        report.warnings += self._lost_settings(imports_script=script is not None)
         self._log_step("packed", report)
         if self.start_method == "fork":
             report.warnings += self._fork_hazards(None).warnings
 
         with self._warm_server(packer, report) as warm:
-            is_copied = functools.partial(_is_copied, in_place_of_fork.get())
-            file = PayloadFile(payload, self.nprocs, self.start_method, is_copied)
+            file = PayloadFile(payload, self.nprocs, self.start_method)
             supervisor = self._start(workers.child_config(file, packer), self.start_method, warm)
         del payload, file
         self._log_step("shipped and started")
@@ -103,28 +117,53 @@ class Launch:
         except Exception as error:
             stage = supervisor.cause.stage if supervisor.cause else None
             if stage is Stage.LAUNCH_ON_IMPORT:
-                return self._send(None)
+                return self._send(None, packer.reductions)
             if stage is not Stage.LOAD:
                 raise
             load_error = error
         else:
             self._log_step("loaded")
+            packer.reductions.clear()
             report.warnings += findings.left_out(left_out)
             return self._go(supervisor, report)
-        return self._fall_back(dry_run.explain_load_failure(packer, self.options, load_error), load_error)
+        from spawnsafe._parent import dry_run
 
-    def _fall_back(self, report: Report, load_error: Exception | None = None) -> Any:
+        return self._fall_back(dry_run.explain_load_failure(packer, self.options, load_error), packer, load_error)
+
+    def _fall_back(self, report: Report, packer: Packer, load_error: Exception | None = None) -> Any:
         """Fork, if the gate finds that safe, and otherwise raise the report."""
+        packer.reductions.clear()
         to_share = self._ask_fork_gate(report)
         if to_share is None:
             raise findings.refusal(report, load_error, errors.stock_load_error(load_error))
-        shared_memory.share(to_share.payload.attachments, self.nprocs, "fork")
-        return self._fork(dataclasses.replace(report), to_share.tensors)
+        from spawnsafe._fork.child import Fallback
 
-    def _fork(self, report: Report, shared_tensors: list[Any] | None = None) -> Any:
+        report.warnings += self._lost_settings(imports_script=packer.receiver.script is not None)
+        import_states = self._import_states(packer, report)
+        shared_memory.share(to_share.payload.attachments, self.nprocs, "fork")
+        return self._fork(dataclasses.replace(report), Fallback(to_share.tensors, self.options.inherit, import_states))
+
+    def _import_states(self, packer: Packer, report: Report) -> dict[int, Any]:
+        """Find out, in new processes, what importing the script would set in each rank."""
+        from spawnsafe._fork import import_state
+        from spawnsafe._parent.torch_supervisor import TorchSupervisor
+        from spawnsafe._state.findings import named
+
+        modules = import_state.modules_to_import(self.job.fn, packer.receiver, bool(self.options.inherit))
+        if not modules or self.start_method == "fork":
+            return {}
+        job = Job(import_state.capture, (modules,), {})
+        options = dataclasses.replace(self.options, may_fork=False, inherit=Inherit(False), log_dir=None, verbose=False)
+        try:
+            return Launch(job, options, TorchSupervisor, self.nprocs, keep_results=True).run()
+        except Exception:
+            report.warnings += named("fork-differs", modules)
+            return {}
+
+    def _fork(self, report: Report, fallback: Fallback | None = None) -> Any:
         self._log_step("forking", report)
         warn(report)  # before the fork, because forked ranks enter `fn` at once
-        config = ForkConfig(self.job, workers.child_setup(), shared_tensors)
+        config = ForkConfig(self.job, workers.child_setup(), fallback)
         return self._go(self._start(config, "fork"), Report())
 
     def _start(self, source: ChildConfig | ForkConfig, start_method: str, warm: WarmServer | None = None) -> Supervisor:
@@ -144,17 +183,36 @@ class Launch:
         """True if the user has asked for a fork, in which nothing is sent."""
         return self.start_method == "fork" and not self.pickles_under_fork
 
-    def _ask_fork_gate(self, report: Report) -> ToShare | None:
+    def _packer(self, script: Script | None) -> Packer:
+        return preflight.job_packer(self.job, script, self.start_method, self.options, in_place_of_fork.get())
+
+    def _lost_settings(self, imports_script: bool) -> list[Finding]:
+        if imports_script or self.options.inherit.on is not None or self.start_method == "fork":
+            return []
+        from spawnsafe._state.findings import lost_settings
+
+        return lost_settings()
+
+    def _needs_parents_globals(self, conversions: set[str]) -> bool:
+        """True if only an integration keeps this launch from the fork fallback, whose ranks would see the globals."""
+        could_fork = system.HAS_FORK and self.options.may_fork and self.start_method != "fork"
+        if not could_fork or self.options.inherit.on is not None or conversions.isdisjoint(INTEGRATION_NOTES):
+            return False
+        from spawnsafe._fork import gate
+
+        return gate.is_open(self.job._asdict(), self.nprocs)
+
+    def _ask_fork_gate(self, report: Report, dry_run: bool = False) -> ToShare | None:
         if not system.HAS_FORK:
             return None
         from spawnsafe._fork import fallback
 
-        return fallback.decide(report, self.job, self.nprocs, self.options.may_fork)
+        return fallback.decide(report, self.job, self.nprocs, self.options.may_fork, dry_run, in_place_of_fork.get())
 
-    def _fork_hazards(self, inherited: Job | None) -> Report:
+    def _fork_hazards(self, inherited: Job | None, dry_run: bool = False) -> Report:
         from spawnsafe._fork import fallback
 
-        return Report("fork", warnings=fallback.hazards(inherited, self.nprocs))
+        return Report("fork", warnings=fallback.hazards(inherited, self.nprocs, dry_run))
 
     def _warm_server(self, packer: Packer, report: Report) -> AbstractContextManager[WarmServer | None]:
         if not (self.options.warm and self.start_method == "spawn" and system.HAS_FORK):
@@ -169,7 +227,3 @@ class Launch:
             seconds, details = time.perf_counter() - self._step_began, "" if report is None else f"\n{report}"
             print(f"spawnsafe: {done} ({seconds:.3f} s){details}", file=sys.stderr)
             self._step_began = time.perf_counter()
-
-
-def _is_copied(as_under_fork: bool, storage: Any) -> bool:
-    return as_under_fork and storage.device.type == "cpu" and not storage.is_shared()

@@ -8,6 +8,7 @@ from spawnsafe._ipc import limits
 from spawnsafe._ipc.protocol import Job
 from spawnsafe._options import Options
 from spawnsafe._pickling.converter import Destination, labelled
+from spawnsafe._pickling.gc_pause import gc_paused
 from spawnsafe._pickling.main_script import Script
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.receiver_imports import ReceiverImports
@@ -15,25 +16,28 @@ from spawnsafe._report import findings
 from spawnsafe._report.report import Report
 
 
-def job_packer(job: Job, script: Script | None, start_method: str, options: Options) -> Packer:
-    """Return the packer for the ranks of a launch."""
+def job_packer(job: Job, script: Script | None, start_method: str, options: Options, copies_tensors: bool) -> Packer:
+    """Return the packer for the ranks of a launch. `copies_tensors` takes effect only with `inherit`."""
     root = tuple(map(labelled, Job._fields, job))
     if start_method == "fork":
         return Packer(root, Destination.FORKED_CHILD, ReceiverImports.with_all_names())
-    return _inheriting(Packer(root, Destination.CHILD, ReceiverImports(script)), options, to_ranks=True)
+    packer = Packer(root, Destination.CHILD, ReceiverImports(script))
+    return with_state(packer, options, to_ranks=True, copies_tensors=copies_tensors) if options.inherit else packer
 
 
 def worker_packer(process: Any, script: Script | None, options: Options) -> Packer:
     """Return the packer for a plain process start."""
     packer = Packer(labelled("process", process), Destination.CHILD, ReceiverImports(script))
-    return _inheriting(packer, options, to_ranks=False)
+    return with_state(packer, options, to_ranks=False) if options.inherit else packer
 
 
-def _inheriting(packer: Packer, options: Options, to_ranks: bool) -> Packer:
-    if options.inherit:
+def with_state(packer: Packer, options: Options, to_ranks: bool, copies_tensors: bool = False) -> Packer:
+    """Make a packer send this process's state as it is now."""
+    with gc_paused():
         from spawnsafe._state.snapshot import Snapshot
 
-        packer.snapshot, packer.to_inheriting_ranks = Snapshot(options.inherit, to_ranks), to_ranks
+        packer.snapshot = Snapshot(options.inherit, to_ranks, copies_tensors)
+    packer.to_inheriting_ranks = to_ranks and bool(options.inherit)
     return packer
 
 
@@ -84,7 +88,7 @@ def _completed(report: Report, payload: Payload, packer: Packer) -> Report:
     if payload.not_inherited:
         from spawnsafe._state.findings import not_inherited
 
-        report.left_behind = not_inherited(payload.not_inherited)
+        report.left_behind += not_inherited(payload.not_inherited)
         report.warnings += not_inherited(each for each in payload.not_inherited if each.matters)
     report.main = "imported" if packer.receiver.can_import_module("__main__") else "by value"
     return report

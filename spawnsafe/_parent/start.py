@@ -84,13 +84,11 @@ def spawn_child(name: str, make_process: Call, popen: Popen, multiprocessing_imp
 
 
 def _run_forked(process: BaseProcess, rank: Rank, load: Callable[[Rank], None]) -> None:
-    from spawnsafe._fork import child
-
     source = rank.config.source
     with contextlib.ExitStack() as stack:
-        if isinstance(source, ForkConfig) and source.shared_tensors is not None:
+        if isinstance(source, ForkConfig) and source.fallback is not None:
             ddp.install(rank.index, is_forked=True)
-            stack.enter_context(child.as_if_spawned(source.shared_tensors))
+            stack.enter_context(source.fallback.as_if_spawned(rank.index))
         load(rank)
         type(process).run(process)
 

@@ -216,6 +216,8 @@ class Supervisor(abc.ABC):
             original = results.read_exception(self.status.path(Status.EXCEPTION, cause.rank))
             self.pending_error = self._error_for(cause, original)
             notes = diagnosis.notes(self.monitor, cause, others, self._memory_kills)
+            if state := self.status.read_all(Status.STATE).get(cause.rank):
+                notes += state.failure_notes()
             errors.add_notes(self.pending_error, notes + lost_peer_notes)
             self.release()
 

@@ -43,7 +43,8 @@ def start_worker(process: Any, popen: start.Popen, method: str) -> Any:
 def child_config(file: PayloadFile, packer: Packer) -> ChildConfig:
     """Return the config for a child, rank or worker, that is to load what this packer has packed."""
     multiprocessing_patches.children = packer.receiver
-    return ChildConfig(file, packer.receiver.script_import(), child_setup())
+    before_import = packer.snapshot.before_import() if packer.snapshot else None
+    return ChildConfig(file, packer.receiver.script_import(), child_setup(), before_import)
 
 
 def child_setup() -> Callable[[], None]:

@@ -42,9 +42,19 @@ def attaching(attachments: Sequence[Any]) -> Iterator[None]:
         _attachments.reset(token)
 
 
+class StartAgain(BaseException):
+    """Raised by a step to have the whole payload loaded again, because earlier steps that failed would now succeed."""
+
+
 @gc_paused()
 def load(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
     """Load the pickles in the order of the stream. Return the root, and the names of the steps that failed."""
+    while True:
+        with contextlib.suppress(StartAgain):
+            return _load_once(stream, segments)
+
+
+def _load_once(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
     stream.seek(0)
     unpickler = pickle.Unpickler(stream)
     root_span, root = segments[0][0], None

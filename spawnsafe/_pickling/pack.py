@@ -7,7 +7,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -89,6 +89,8 @@ class Payload:
     # Why the same graph could not go by value, if it goes by names that the receiver may not have.
     doubts: list[PickleFailure] = field(default_factory=list)
     not_inherited: list[NotInherited] = field(default_factory=list)
+    # The kinds of note that the root gave rise to, without its extras.
+    root_notes: set[str] = field(default_factory=set)
 
     @property
     def attachments(self) -> list[Any]:
@@ -122,6 +124,7 @@ class Writer:
         start = self.payload.stream.tell()
         self.pickler.write(root)
         self.payload.segments.insert(0, (range(start, self.payload.stream.tell()), ""))
+        self.payload.root_notes = {note.kind for note in self.payload.notes}
 
     def write_extra(self, extra: Extra) -> None:
         """Write an extra. The C pickler raises if it can't, so that the tracing pickler finds the path."""
@@ -163,6 +166,9 @@ class Writer:
 
 class State(Protocol):
     """The parent's state, as `_state.snapshot` offers it."""
+
+    def before_import(self) -> Callable[[], None]:
+        """Return what a child must call before it imports the script."""
 
     def write(self, packer: Packer, writer: Writer) -> None:
         """Write the state, with the packer's root and the extras in their place."""

@@ -9,7 +9,7 @@ import pickletools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from spawnsafe._pickling.load import Segments
+from spawnsafe._pickling.load import Segments, StartAgain
 from spawnsafe._upstream import python_internals
 
 # How many operands each opcode takes from the stack. None stands for all since the last mark.
@@ -103,8 +103,11 @@ def find_failures(stream: mmap.mmap, root: range) -> list[tuple[int, Exception]]
     """Load all up to the end of the root. Return the errors that break it, each with the position after its opcode."""
     stream.seek(0)
     loader = _Loader(stream, {})
-    while stream.tell() < root.start:
-        loader.load()
+    try:
+        while stream.tell() < root.start:
+            loader.load()
+    except StartAgain:
+        return find_failures(stream, root)
     loader.failures.clear()
     _, cause = loader.load()
     return list(loader.failures or filter(None, [cause]))

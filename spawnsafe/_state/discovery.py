@@ -27,7 +27,8 @@ from spawnsafe._pickling.pack import NotInherited
 from spawnsafe._pickling.reducers.modules import globals_for
 from spawnsafe._state import fields
 from spawnsafe._state.fields import Kind
-from spawnsafe._state.project import ATOMS, Libraries, Project, is_dunder, unwrap_descriptor
+from spawnsafe._state.libraries import Libraries, Patch
+from spawnsafe._state.project import ATOMS, Project, is_dunder, unwrap_descriptor
 from spawnsafe._upstream import python_internals
 
 # Larger or deeper containers are filled in one step, by the C pickler.
@@ -165,11 +166,12 @@ class Discovery:
         self._fillable: dict[type, bool] = {}
         self._pending: collections.deque[tuple[Owner, dict[Any, Any]]] = collections.deque()
 
-    def run(self) -> Plan:
+    def run(self, patches: list[Patch], twins: dict[int, tuple[object, Call]]) -> Plan:
+        self.plan.twins.update(twins)
         script_only: list[tuple[Owner, str, Any]] = []
         for name, namespace in modules_to_send(self._project).items():
             script_only += self._add_module(name, namespace)
-        for patch in self._libraries.patches:
+        for patch in patches:
             self._add_patch(*patch)
         self._drain()
         # Until now it was not known which names the project's code reads.
@@ -271,7 +273,7 @@ class Discovery:
             self._note_names(value)
             if (special := self._step_for_callable(owner, key, step)) is not None:
                 return special
-        if not self._project.owns(cls) and (names := self._libraries.objects.get(id(value))):
+        if not self._project.owns(cls) and (names := self._libraries.names_of(value)):
             if same_name := [name for name in names if name[1] == key]:
                 return step._replace(call=Call(fields.put_library_global, place, *same_name[0], cls.__qualname__))
             return step._replace(call=Call(fields.put_unless_library_global, place, names, value), silent=True)

@@ -11,12 +11,14 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import itertools
 import sys
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from spawnsafe import _rebuild
+from spawnsafe._pickling import load
 from spawnsafe._pickling.inspection import instance_dict, namespace_of, native_base, slots
 from spawnsafe._state.project import is_dunder, is_own_globals, unwrap_descriptor
 
@@ -123,13 +125,17 @@ def _is_slot(owner: Any, name: str) -> bool:
 
 # --- Twins ---
 
+_failed_imports: dict[str, None] = {}
+
 
 def module_globals(name: str) -> dict[str, Any]:
     """Import a module that the parent has, and return its globals."""
-    try:
-        return _rebuild.imported_globals(name)
-    except SystemExit as error:
-        raise ImportError(f"importing {name} exits") from error
+    if name not in _failed_imports:
+        try:
+            return _rebuild.imported_globals(name)
+        except (Exception, SystemExit):
+            _failed_imports[name] = None
+    raise ImportError(f"importing {name} fails")
 
 
 def optional_globals(name: str) -> dict[str, Any] | None:
@@ -138,6 +144,14 @@ def optional_globals(name: str) -> dict[str, Any] | None:
         return module_globals(name)
     except Exception:
         return None
+
+
+def retry_imports() -> None:
+    """Load again if a module has become importable. The parent may have imported it only once flags were parsed."""
+    failed = list(_failed_imports)
+    _failed_imports.clear()
+    if any([optional_globals(name) is not None for name in failed]):  # noqa: C419  # each one is tried
+        raise load.StartAgain
 
 
 def twin(claimed: dict[int, object], place: Place, cls: type) -> Any:
@@ -222,6 +236,13 @@ def put_unless_library_global(place: Place, names: Iterable[tuple[str, str]], va
     held = (namespace_of(sys.modules.get(module)).get(name) for module, name in names)
     if type(found) is not type(value) or not any(found is each for each in held):
         put(*place, value)
+
+
+def library_constant(names: list[tuple[str, str]], cls: type) -> Any:
+    """Return a library's global that is only ever compared, such as a marker for "no value"."""
+    found = (namespace_of(sys.modules.get(module)).get(name) for module, name in names)
+    imported = (vars(importlib.import_module(module)).get(name) for module, name in names)
+    return next((each for each in itertools.chain(found, imported) if type(each) is cls), object.__new__(cls))
 
 
 def original(module: str, qualname: str, layers: list[Any]) -> Any:

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from spawnsafe._pickling.pack import NotInherited
 from spawnsafe._report import paths
 from spawnsafe._report.report import Finding
+from spawnsafe._state import settings
+from spawnsafe._state.project import is_own_globals
+from spawnsafe._upstream import mp_internals
 
 SWITCH = "inherit=True, or SPAWNSAFE_INHERIT=1"
 # The reason and the fix for each kind.
@@ -36,6 +39,14 @@ KINDS = {
 
 def named(kind: str, names: Iterable[str]) -> list[Finding]:
     return [Finding(kind, name, "", *KINDS[kind]) for name in names]
+
+
+def lost_settings() -> list[Finding]:
+    """Return the warnings for a launch without `inherit` whose ranks don't import the script."""
+    if not is_own_globals(mp_internals.script_globals()):  # a test runner, say, whose settings are not the user's
+        return []
+    seeds = [name for name in settings.seeded_streams() if name.startswith("torch")]
+    return named("settings-lost", [*settings.changed_numeric_settings(), *seeds])
 
 
 def not_inherited(items: Iterable[NotInherited]) -> list[Finding]:

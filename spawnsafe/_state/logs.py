@@ -2,78 +2,104 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import logging
 import os
+import sys
 import warnings
+from collections.abc import Collection, Container, Iterator
 from typing import Any, NamedTuple
 
+from spawnsafe._import_hooks import ImportHook
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.inspection import pickles_itself
 from spawnsafe._pickling.reducers.files import standard_stream
 from spawnsafe._platform import system
-from spawnsafe._state.providers import Parts, Provider
+from spawnsafe._state.providers import Parts
+from spawnsafe._upstream import python_internals
 
 # The fields of a handler that belong to one process.
-_OWN_FIELDS = ("lock", "_name", "_builtin_open", "sock", "socket", "buffer", "listener")
+_OWN_FIELDS = ("lock", "_name", "_builtin_open")
+Description = tuple[str, Any]
 
 
-class _Logger(NamedTuple):
+class Logger(NamedTuple):
     name: str
     level: int
     propagate: bool
     disabled: bool
-    # What describes each handler. The child keeps its own handlers that fit one of these, and drops the others.
-    handlers: list[tuple[Any, ...]]
+    # The child keeps its own handlers that fit one of these descriptions, and drops the others.
+    handlers: list[Description]
 
 
-def capture() -> Parts:
-    """Return the logging tree as calls that are made in order."""
-    loggers = {"": logging.root, **logging.root.manager.loggerDict}
-    loggers = {name: logger for name, logger in loggers.items() if isinstance(logger, logging.Logger)}
-    names = dict(logging._levelToName)
+def configured_loggers() -> dict[str, logging.Logger]:
+    """Return the loggers that are not as `getLogger` makes them. The root's name is empty."""
+    found = {"": logging.root}
+    for name, each in list(logging.root.manager.loggerDict.items()):
+        if isinstance(each, logging.Logger) and (
+            each.level or each.handlers or each.filters or each.disabled or not each.propagate
+        ):
+            found[name] = each  # type: ignore[assignment]
+    return found  # type: ignore[return-value]
+
+
+def capture(per_process: Container[int]) -> Parts:
+    """Return the logging tree. `per_process` has the ids of handlers that an integration finds in the child."""
     captures_warnings = warnings.showwarning.__module__ == "logging"
-    parts = Parts(settings=(_set_module, names, logging.root.manager.disable, captures_warnings))
+    module = python_internals.log_level_names(), logging.root.manager.disable, captures_warnings
+    parts = Parts(settings=Call(_set_module, *module))
     if logging.getLogRecordFactory() is not logging.LogRecord:
-        parts["record factory"] = logging.setLogRecordFactory, logging.getLogRecordFactory()
-    parts["levels"] = _set_loggers, [_describe_logger(name, logger) for name, logger in loggers.items()]
-    made: dict[int, Call] = {}
+        parts["record factory"] = Call(logging.setLogRecordFactory, logging.getLogRecordFactory())
+    # torch sets up its own loggers, from TORCH_LOGS.
+    loggers = {name: each for name, each in configured_loggers().items() if not _is_torch_default(name, each)}
+    plain = [name for name in list(logging.root.manager.loggerDict) if name.partition(".")[0] != "torch"]
+    parts["levels"] = Call(_set_loggers, [tuple(describe(*each)) for each in loggers.items()], plain)
+    made: dict[int, Any] = {}  # so that loggers which share a handler still do
     for name, logger in loggers.items():
         if logger.filters:
-            parts[f"filters of logger {name or 'root'}"] = _set_filters, name, list(logger.filters)
-        for index, handler in enumerate(filter(_is_users, logger.handlers)):
-            # One call for each handler, so that loggers which share a handler still do.
-            copy = made.setdefault(id(handler), _copy_of(handler))
+            parts[f"filters of logger {name or 'root'}"] = Call(_set_filters, name, list(logger.filters))
+        for index, handler in enumerate(filter(_is_worth_sending, logger.handlers)):
+            if id(handler) not in made:
+                made[id(handler)] = handler if id(handler) in per_process else _copy_of(handler)
             path = f"{type(handler).__name__} {index} of logger {name or 'root'}"
-            parts[path] = _add_handler, name, index, _describe_handler(handler), copy
+            parts[path] = Call(_add_handler, name, index, _describe_handler(handler), made[id(handler)])
     return parts
 
 
-def restore(part: tuple[Any, ...]) -> None:
-    function, *args = part
-    function(*args)
+def describe(name: str, logger: logging.Logger) -> Logger:
+    handlers = list(map(_describe_handler, filter(_is_worth_sending, logger.handlers)))
+    return Logger(name, logger.level, logger.propagate, logger.disabled, handlers)
 
 
-def _describe_logger(name: str, logger: logging.Logger) -> _Logger:
-    handlers = list(map(_describe_handler, logger.handlers))
-    return _Logger(name, logger.level, logger.propagate, logger.disabled, handlers)
+def _is_torch_default(name: str, logger: logging.Logger) -> bool:
+    return name.partition(".")[0] in ("torch", "c10d") and logger.level in (logging.NOTSET, logging.WARNING)
 
 
-def _describe_handler(handler: logging.Handler) -> tuple[Any, ...]:
+def _describe_handler(handler: logging.Handler) -> Description:
     stream = vars(handler).get("stream")
-    return type(handler).__qualname__, _path_of(handler) or (stream and standard_stream(stream))
+    return type(handler).__qualname__, file_of(handler) or (stream and standard_stream(stream))
 
 
-def _is_users(handler: logging.Handler) -> bool:
-    """Whether a handler is worth sending. A library's NullHandler is not, and pytest's collect in its own process."""
-    return type(handler) is not logging.NullHandler and not type(handler).__module__.startswith(("_pytest", "torch."))
+def _is_worth_sending(handler: logging.Handler) -> bool:
+    """False for a NullHandler, for torch's own, and for pytest's, which collect records in its own process."""
+    package = type(handler).__module__.partition(".")[0]
+    return type(handler) is not logging.NullHandler and package not in ("_pytest", "torch")
 
 
-def _path_of(handler: logging.Handler) -> str | None:
-    if isinstance(handler, logging.FileHandler):
-        return handler.baseFilename
-    stream = vars(handler).get("stream")
-    name = None if standard_stream(stream) else getattr(stream, "name", None)
+def files() -> list[str]:
+    """Return the paths of the files that handlers write to."""
+    handlers = (handler for logger in configured_loggers().values() for handler in logger.handlers)
+    return list(filter(None, map(file_of, handlers)))
+
+
+def file_of(handler: logging.Handler) -> str | None:
+    is_named = isinstance(handler, logging.FileHandler)
+    return vars(handler).get("baseFilename") if is_named else path_of_stream(vars(handler).get("stream"))
+
+
+def path_of_stream(stream: Any) -> str | None:
+    name = None if stream is None or standard_stream(stream) else getattr(stream, "name", None)
     return os.path.abspath(name) if isinstance(name, str) and os.path.isfile(name) else None
 
 
@@ -82,22 +108,22 @@ def _copy_of(handler: logging.Handler) -> Any:
     if pickles_itself(type(handler)):
         return handler
     state = {name: value for name, value in vars(handler).items() if name not in _OWN_FIELDS}
-    state.update(dict.fromkeys(vars(handler).keys() & {"sock", "socket", "listener"}))
-    if "buffer" in vars(handler):
+    state.update(dict.fromkeys(state.keys() & {"sock", "socket", "listener"}))  # the copy connects on first use
+    if type(state.get("buffer")) is list:
         state["buffer"] = []  # these records are the parent's to write
     if isinstance(state.get("target"), logging.Handler):
         state["target"] = _copy_of(state["target"])
-    path, stream = _path_of(handler), state.get("stream")
+    path, stream = file_of(handler), state.get("stream")
     if path and stream is not None:
-        _append_from_now_on(stream, path)
+        append_from_now_on(stream, path)
     if isinstance(handler, logging.FileHandler):
-        state.update(stream=None, mode="a", _builtin_open=Call(_open_function))
+        state.update(stream=None, mode="a", _builtin_open=open)
     elif path:
-        state["stream"] = Call(_open_for_appending, path, getattr(stream, "encoding", None))
+        state["stream"] = Call(open_for_appending, path, getattr(stream, "encoding", None))
     return Call(_new_handler, type(handler), handler.name, state)
 
 
-def _append_from_now_on(stream: Any, path: str) -> None:
+def append_from_now_on(stream: Any, path: str) -> None:
     """Keep the parent from writing over the children's lines. Under fork they would share one position."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         stream.flush()
@@ -106,12 +132,21 @@ def _append_from_now_on(stream: Any, path: str) -> None:
 
 # --- In the child ---
 
+# The handlers that came from the parent, by the name of their logger.
+_inherited: dict[str, list[logging.Handler]] = {}
 
-def _open_function() -> Any:
-    return open
+
+def keep_files(paths: Collection[str]) -> None:
+    """Make a FileHandler append to these files, so that importing the script does not empty the parent's log."""
+
+    def open_log(path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        return builtins.open(path, mode.replace("w", "a") if path in paths else mode, *args, **kwargs)
+
+    if paths:
+        vars(logging)["open"] = open_log
 
 
-def _open_for_appending(path: str, encoding: str | None) -> Any:
+def open_for_appending(path: str, encoding: str | None) -> Any:
     return open(path, "a", encoding=encoding)
 
 
@@ -127,19 +162,41 @@ def _new_handler(cls: Any, name: str | None, state: dict[str, Any]) -> logging.H
 def _set_module(level_names: dict[int, str], disabled_level: int, captures_warnings: bool) -> None:
     for level, name in level_names.items():
         logging.addLevelName(level, name)
-    logging.disable(disabled_level)
+    if logging.root.manager.disable != disabled_level:
+        logging.disable(disabled_level)
     logging.captureWarnings(captures_warnings)
 
 
-def _set_loggers(loggers: list[_Logger]) -> None:
+def _set_loggers(described: list[tuple[Any, ...]], others: list[str]) -> None:
     existing = logging.root.manager.loggerDict
-    for name, level, propagate, disabled, handlers in loggers:
-        is_default = (level, propagate, disabled) == (logging.NOTSET, True, False)
-        if name and is_default and name not in existing:
-            continue
-        logger = logging.getLogger(name)
+    plain = (name for name in others if isinstance(existing.get(name), logging.Logger))
+    loggers = {name: Logger(name, logging.NOTSET, True, False, []) for name in plain}
+    loggers.update({each[0]: Logger(*each) for each in described})
+    _inherited.clear()
+    _apply(list(loggers.values()))
+    # A library that is imported later sets up its loggers again, over what the parent chose for them.
+    late = {name.partition(".")[0] for name in loggers} - sys.modules.keys()
+
+    @contextlib.contextmanager
+    def then_apply(package: str, module: Any) -> Iterator[None]:
+        yield
+        late.discard(package)
+        _apply([each for each in loggers.values() if each.name.partition(".")[0] == package])
+
+    sys.meta_path.insert(0, ImportHook(late, then_apply))
+
+
+def _apply(loggers: list[Logger]) -> None:
+    for name, level, propagate, disabled, descriptions in loggers:
+        logger, wanted, kept = logging.getLogger(name), list(descriptions), []
         logger.level, logger.propagate, logger.disabled = level, propagate, disabled
-        logger.handlers[:] = [each for each in logger.handlers if _describe_handler(each) in handlers]
+        for handler in logger.handlers:
+            if not _is_worth_sending(handler):
+                kept.append(handler)
+            elif (description := _describe_handler(handler)) in wanted:
+                wanted.remove(description)
+                kept.append(handler)
+        logger.handlers[:] = kept
     logging.root.setLevel(logging.root.level)  # clears every logger's cache, once
 
 
@@ -147,23 +204,15 @@ def _set_filters(name: str, filters: list[Any]) -> None:
     logging.getLogger(name).filters[:] = filters
 
 
-def _add_handler(name: str, index: int, description: tuple[Any, ...], handler: logging.Handler) -> None:
+def _add_handler(name: str, index: int, description: Description, handler: logging.Handler) -> None:
     """Put a handler in the place of the one like it that the import has added, or else add it."""
-    handlers = logging.getLogger(name).handlers
-    inherited = [each for each in handlers if vars(each).get("_spawnsafe_inherited")]
-    alike = [each for each in handlers if each not in inherited and _describe_handler(each) == description]
-    vars(handler)["_spawnsafe_inherited"] = True
-    if not alike:
+    handlers, inherited = logging.getLogger(name).handlers, _inherited.setdefault(name, [])
+    twin = next((each for each in handlers if each not in inherited and _describe_handler(each) == description), None)
+    if twin is None:
         handlers.insert(index, handler)
-        return
-    # A library may hold on to its own handler, to remove it later, so that object stays.
-    twin = alike[0]
-    if type(twin) is type(handler):
+    elif twin is not handler:
+        # The script or a library may hold on to its handler, to remove it later, so that object stays.
         if isinstance(twin, logging.FileHandler) and twin.stream is not None:
             twin.stream.close()
         vars(twin).update(vars(handler))
-    else:
-        handlers[handlers.index(twin)] = handler
-
-
-PROVIDER = Provider(capture, restore, from_plugin=True)
+    inherited.append(twin or handler)

@@ -1,4 +1,4 @@
-"""Tells the project's own code from installed libraries, and finds where the two hold each other's objects."""
+"""Tells the project's own code from installed libraries."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from spawnsafe._options import NEVER_INHERITED
 from spawnsafe._pickling.inspection import namespace_of
@@ -27,40 +27,16 @@ _INNER_FUNCTION = {
     functools.partialmethod: "func",
     functools.cached_property: "func",
 }
-_CODE = frozenset({types.FunctionType, python_internals.lru_cache_type(), *_INNER_FUNCTION})
-_NOT_STATE = frozenset({*ATOMS, tuple, frozenset, types.BuiltinFunctionType, types.ModuleType})
-
-
-class Patch(NamedTuple):
-    """An attribute of a library's module or class that holds a function or class of the project."""
-
-    module: str
-    owner: type | None
-    name: str
-    value: Any
-
-    @property
-    def qualname(self) -> str:
-        return f"{self.owner.__qualname__}.{self.name}" if self.owner else self.name
-
-
-class Libraries(NamedTuple):
-    patches: list[Patch]
-    # The module and name of each library global that holds state, by the object's id.
-    objects: dict[int, list[tuple[str, str]]]
+CODE_TYPES = frozenset({types.FunctionType, python_internals.lru_cache_type(), *_INNER_FUNCTION})
 
 
 class Project:
-    """The modules that are loaded now, sorted into the project's and the libraries'."""
+    """The globals of the modules that are loaded now, sorted into the project's and the libraries'."""
 
     def __init__(self, packages: frozenset[str] = frozenset()) -> None:
         self.packages = packages
-        self.modules: dict[str, dict[str, Any]] = {}
-        self.libraries: dict[str, dict[str, Any]] = {}
-        for name, module in list(sys.modules.items()):
-            if name not in MAIN_NAMES and (namespace := namespace_of(module)):
-                own = _is_own(name, _text(namespace.get("__file__")), packages)
-                (self.modules if own else self.libraries)[name] = namespace
+        own, self.libraries = _sort_modules(packages, python_internals.DictVersions([sys.modules]).read())
+        self.modules = dict(own)
         if is_own_globals(main := mp_internals.script_globals(), packages):
             self.modules["__main__"] = main
 
@@ -74,56 +50,18 @@ class Project:
             value = value.__wrapped__
         return type(value) is types.FunctionType and is_own_globals(value.__globals__, self.packages)
 
-    def scan_libraries(self) -> Libraries:
-        """Look through the libraries' modules and classes. Only those that changed since the last scan take long."""
-        found = Libraries([], {})
-        for module, namespace in self.libraries.items():
-            if module.partition(".")[0] == "spawnsafe" or namespace.get("__name__") != module:
-                continue
-            summary = self._summary(module, "", namespace)
-            found.patches.extend(self._patches(module, None, namespace, summary))
-            for name in summary.objects:
-                found.objects.setdefault(id(namespace.get(name)), []).append((module, name))
-            for name in summary.classes:
-                if isinstance(cls := namespace.get(name), type):
-                    attributes = vars(cls)
-                    if (inner := self._summary(module, name, attributes)).patched:
-                        found.patches.extend(self._patches(module, cls, attributes, inner))
-        return found
-
-    def _patches(self, module: str, owner: type | None, names: Mapping[str, Any], summary: _Summary) -> Iterator[Patch]:
-        return (Patch(module, owner, name, names[name]) for name in summary.patched if self.owns(names.get(name)))
-
-    def _summary(self, module: str, class_name: str, namespace: Mapping[str, Any]) -> _Summary:
-        fingerprint = sum(map(id, namespace.values()), hash(self.packages))
-        summary = _summaries.get((module, class_name))
-        if summary is None or summary.fingerprint != fingerprint:
-            summary = _summaries[module, class_name] = _Summary(fingerprint, [], [], [])
-            home = self.libraries[module]
-            for name, value in list(namespace.items()):
-                cls = type(value)
-                if cls in _NOT_STATE or (cls is types.FunctionType and value.__globals__ is home):
-                    continue
-                if cls not in _CODE and not issubclass(cls, type):
-                    if not class_name and not is_dunder(name):
-                        summary.objects.append(name)
-                elif self.owns(value):
-                    summary.patched.append(name)
-                elif issubclass(cls, type) and _is_defined_as(value, module, name):
-                    summary.classes.append(name)
-        return summary
+    def source(self) -> str:
+        """Return the text of all the project's modules and notebook cells."""
+        cells = self.modules.get("__main__", {}).get("_ih")
+        return "\n".join([*map(source_of, self.modules.values()), *(cells if type(cells) is list else ())])
 
 
-class _Summary(NamedTuple):
-    """The names in a library's module or class that are worth a look. It holds no values, so it keeps none alive."""
-
-    fingerprint: int
-    patched: list[str]
-    classes: list[str]
-    objects: list[str]
-
-
-_summaries: dict[tuple[str, str], _Summary] = {}
+def source_of(namespace: Mapping[str, Any]) -> str:
+    try:
+        with open(_text(namespace.get("__file__")), encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
 
 
 def is_own_globals(namespace: Mapping[str, Any], packages: frozenset[str] = frozenset()) -> bool:
@@ -145,19 +83,25 @@ def unwrap_descriptor(value: Any) -> Any:
     return value
 
 
-def _is_defined_as(cls: type, module: str, name: str) -> bool:
-    mutable = cls.__flags__ & python_internals.HEAP_TYPE and not cls.__flags__ & python_internals.IMMUTABLE_TYPE
-    return bool(mutable) and vars(cls).get("__module__") == module and cls.__qualname__ == name
-
-
 def _text(value: object) -> str:
     return value if type(value) is str else ""
+
+
+@functools.lru_cache(maxsize=1)
+def _sort_modules(packages: frozenset[str], version: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the globals of the project's modules and of the others. `version` only serves as the cache's key."""
+    own: dict[str, Any] = {}
+    libraries: dict[str, Any] = {}
+    for name, module in list(sys.modules.items()):
+        if name not in MAIN_NAMES and (namespace := namespace_of(module)):
+            (own if _is_own(name, _text(namespace.get("__file__")), packages) else libraries)[name] = namespace
+    return own, libraries
 
 
 @functools.cache
 def _is_own(module: str, file: str, packages: frozenset[str]) -> bool:
     top = module.partition(".")[0]
-    if not file.endswith((".py", ".pyc", ".pyw")) and module not in MAIN_NAMES:
+    if module not in MAIN_NAMES and not (file.endswith((".py", ".pyc", ".pyw")) and os.path.dirname(file)):
         return False
     if top in NEVER_INHERITED or top.startswith(_TOOLS):
         return False

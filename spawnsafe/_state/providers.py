@@ -6,18 +6,27 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from spawnsafe import _plugins
+from spawnsafe import _plugins, _rebuild
+from spawnsafe._pickling.converter import Call
+
+
+class Parts(dict[str, Call]):
+    """What a built-in provider captures: calls for the child to make, by name. Each may fail by itself."""
+
+    def __init__(self, *args: Any, **kwargs: Call) -> None:
+        super().__init__(*args, **kwargs)
+        self.twins: dict[int, tuple[object, Call]] = {}
+
+    def per_process(self, obj: object, find: Callable[[], object]) -> None:
+        """Make every reference to an object arrive as what `find()` returns in the child."""
+        self.twins[id(obj)] = obj, Call(find)
 
 
 class Provider(NamedTuple):
     capture: Callable[[], Any]
     restore: Callable[[Any], object]
-    # Whether a child registers it by itself, as it does for a plug-in.
-    from_plugin: bool
-
-
-class Parts(dict[str, Any]):
-    """What a built-in provider captures if its state has parts, by name. Each is restored, or fails, by itself."""
+    # The package whose integration or plug-in has registered it. A child then registers it by itself.
+    package: str | None
 
 
 _providers: dict[str, Provider] = {}
@@ -29,14 +38,19 @@ def register_state(name: str, capture: Callable[[], Any], restore: Callable[[Any
         raise TypeError(
             'register_state() takes a name and two functions: register_state("level", get_level, set_level)'
         )
-    from_plugin = bool(_plugins.loading.get())
+    package = next(reversed(_plugins.loading.get()), None)
     # A plug-in is loaded late, and must not replace what the user registered before.
-    if not from_plugin or name not in _providers or _providers[name].from_plugin:
-        _providers[name] = Provider(capture, restore, from_plugin)
+    if not package or name not in _providers or _providers[name].package:
+        _providers[name] = Provider(capture, restore, package)
+
+
+def register_parts(package: str, capture: Callable[[], Parts]) -> None:
+    """Add the provider of a built-in integration."""
+    _providers.setdefault(package, Provider(capture, _rebuild.ignore, package))
 
 
 def active() -> dict[str, Provider]:
     """Return the providers of the libraries that have been imported, and then the user's."""
     for package in sorted(_plugins.supported_packages() & sys.modules.keys()):
         _plugins.activate(package)
-    return dict(sorted(_providers.items(), key=lambda item: not item[1].from_plugin))
+    return dict(sorted(_providers.items(), key=lambda item: not item[1].package))

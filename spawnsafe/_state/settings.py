@@ -23,7 +23,6 @@ class _Setting(NamedTuple):
     getter: str
     setter: str | None
     default: Any
-    is_numeric: bool = True
 
 
 def _flag(name: str, default: Any) -> dict[str, _Setting]:
@@ -35,6 +34,8 @@ def _attention(kernel: str) -> dict[str, _Setting]:
     return {f"torch.{setter}": _Setting(f"backends.cuda.{kernel}_sdp_enabled", setter, True)}
 
 
+# Nothing in the `random` module shows that it has been given a seed, so the call is looked for in the source.
+SEEDS_PYTHON = r"(?<![\w.])random\.seed\(|from random import .*seed|seed_everything\(|set_seed\("
 _DETERMINISM = "torch.use_deterministic_algorithms"
 _ANOMALY = "torch.autograd.set_detect_anomaly"
 # The default of a setting that is compared with the child's but varies between releases and platforms.
@@ -68,7 +69,7 @@ _TORCH = {
         for name, setting in _flag(f"{owner}.fp32_precision", _VARIES).items()
     },
     "torch.multiprocessing.set_sharing_strategy": _Setting(
-        "multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy", _VARIES, is_numeric=False
+        "multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy", _VARIES
     ),
 }
 
@@ -89,6 +90,41 @@ def capture_torch() -> dict[str, Captured]:
     return found
 
 
+def torch_names() -> set[str]:
+    """Return the names of the settings whose default is known."""
+    return {name for name, setting in _TORCH.items() if setting.default is not _VARIES}
+
+
+def capture_modes() -> dict[str, Captured]:
+    """Return torch's grad mode and default device, which only ranks take on."""
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    return {
+        "torch.set_grad_enabled": Captured(_set_grad_mode, torch.is_grad_enabled()),
+        "torch.set_default_device": Captured(_set_default_device, _default_device(torch)),
+    }
+
+
+def changed_modes() -> bool:
+    torch = sys.modules["torch"]
+    return not torch.is_grad_enabled() or torch.is_anomaly_enabled() or _default_device(torch) is not None
+
+
+def _default_device(torch: Any) -> str | None:
+    # `torch.get_default_device` would start the device.
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and str(context.device)
+
+
+def _set_default_device(device: str | None) -> None:
+    if device != _default_device(torch := importlib.import_module("torch")):
+        torch.set_default_device(device)
+
+
+def _set_grad_mode(enabled: bool) -> None:
+    importlib.import_module("torch").set_grad_enabled(enabled)
+
+
 def changed_numeric_settings() -> list[str]:
     """Return the names of torch's settings that affect results and are not as a new process has them."""
     known = ((name, value) for name, value in _values() if _TORCH[name].default is not _VARIES)
@@ -102,6 +138,8 @@ def reset_torch() -> None:
     for name in changed_numeric_settings():
         _set(name, torch.float32 if name == "torch.set_default_dtype" else _TORCH[name].default)
     _set_anomaly((False, True))
+    _set_grad_mode(True)
+    _set_default_device(None)
 
 
 def _values() -> Iterator[tuple[str, Any]]:

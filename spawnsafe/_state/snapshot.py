@@ -21,10 +21,11 @@ from typing import Any
 from spawnsafe import _options, _rebuild
 from spawnsafe._options import Inherit
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable
-from spawnsafe._pickling.inspection import definer, globals_read, is_storage
+from spawnsafe._pickling.inspection import definer, globals_read, is_storage, native_base, pickles_itself
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
 from spawnsafe._state import fields, logs, providers, settings
 from spawnsafe._state.discovery import Discovery, Step
+from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._state.project import Project
 from spawnsafe._upstream import torch_internals
 
@@ -41,17 +42,26 @@ class Snapshot:
     fork fallback has: all but torch's settings and the random streams.
     """
 
-    def __init__(self, inherit: Inherit, to_ranks: bool) -> None:
-        self.continues_streams = to_ranks and bool(inherit)
+    def __init__(self, inherit: Inherit, to_ranks: bool, copies_tensors: bool) -> None:
+        """With `copies_tensors`, the tensors among the arguments are private copies too, as under fork."""
+        self.continues_streams, self.copies_tensors = to_ranks and bool(inherit), copies_tensors
         self.project = Project(inherit.packages)
-        self.libraries = self.project.scan_libraries()
+        self.libraries = libraries_beside(inherit.packages)
+        self.patches = self.libraries.patches(self.project)
         captured = settings.capture_python() | (settings.capture_torch() if inherit else {})
         self.settings = [Step(Call(_options.pass_on, inherit), "inherit"), *_calls(captured)]
         self.providers: list[Step] = []
         self.failed_providers: list[NotInherited] = []
-        for name, provider in {"logging": logs.PROVIDER, **providers.active()}.items():
+        self.twins: dict[int, tuple[object, Call]] = {}
+        for name, provider in providers.active().items():
             self._capture(name, provider)
-        self.last = _calls(settings.capture_random_streams()) if self.continues_streams else []
+        # Last, because restoring a library may set a logger's level.
+        self._capture("logging", providers.Provider(lambda: logs.capture(self.twins), _rebuild.ignore, "logging"))
+        for_ranks = settings.capture_modes() | settings.capture_random_streams() if self.continues_streams else {}
+        self.last = _calls(for_ranks)
+
+    def before_import(self) -> Callable[[], None]:
+        return functools.partial(logs.keep_files, logs.files())
 
     def write(self, packer: Packer, writer: Writer) -> None:
         _Pass(self, packer, writer).write()
@@ -63,10 +73,11 @@ class Snapshot:
             self.failed_providers.append(NotInherited("provider-failed", name, type(error)))
             return
         if isinstance(state, providers.Parts):
-            self.providers += [Step(Call(provider.restore, part), f"{name}: {key}") for key, part in state.items()]
+            self.providers += [Step(call, f"{name}: {key}") for key, call in state.items()]
+            self.twins.update(state.twins)
         else:
             self.providers.append(Step(Call(provider.restore, state), name))
-        if not provider.from_plugin:  # for the child's own children
+        if not provider.package:  # for the child's own children
             register = Call(providers.register_state, name, provider.capture, provider.restore)
             self.providers.append(Step(register, name, silent=True))
 
@@ -97,9 +108,10 @@ class _Pass:
         self._step: Step | None = None  # None while the root and its extras are written
         self._root_is_written = False
         self._finalized: list[object] = []
-        self._displaced = {(patch.module, patch.qualname) for patch in snapshot.libraries.patches}
+        self._displaced = {(patch.module, patch.qualname) for patch in snapshot.patches}
         self._find_stock_conversion = self._converter.find_conversion
-        self._plan = Discovery(snapshot.project, snapshot.libraries, self._converter, snapshot.continues_streams).run()
+        discovery = Discovery(snapshot.project, snapshot.libraries, self._converter, snapshot.continues_streams)
+        self._plan = discovery.run(snapshot.patches, snapshot.twins)
 
     def write(self) -> None:
         snapshot, plan, payload = self._snapshot, self._plan, self._payload
@@ -115,11 +127,13 @@ class _Pass:
             # Making a class by value runs `__init_subclass__`, which may count or register it a second time.
             again = [step._replace(call=Call(step.call.function, *step.call.args)) for step in plan.simple]
             self._write_steps([*(again if self._made_a_class() else ()), *plan.last, *snapshot.providers])
+            self._writer.try_write(Call(fields.retry_imports), "")
             self._writer.write_root(self._packer.root)
             self._root_is_written = True
             if any(id(holder) in self._reachable for holder in incomplete):
                 self._blame_root()
             self._write_extras()
+            self._converter.speculating = True
             self._write_steps(self._small_ones(plan.unread))
             self._write_extras()
             if self._finalized:
@@ -173,6 +187,7 @@ class _Pass:
         trial = self._packer.new_payload(stream)
         writer, small = Writer(trial, trace=can_overflow_stack()), []
         for step in steps:
+            trial.converter.speculating = True
             stream.limit, attached = stream.tell() + _UNREAD_LIMIT, len(trial.attachments)
             fits = False
             with contextlib.suppress(_TooLarge, RecursionError):
@@ -198,6 +213,8 @@ class _Pass:
             special = self._displaced_original
         elif definer(cls, "__del__") and not issubclass(cls, io.IOBase):
             special = self._note_finalizer
+        elif cls in self._snapshot.libraries.types and native_base(cls) is object and not pickles_itself(cls):
+            special = self._library_marker
         else:
             return stock
 
@@ -211,11 +228,14 @@ class _Pass:
         """Copy a storage that only `inherit` brings. Sharing would move the parent's, and connect the children."""
         identity = torch_internals.storage_identity(storage)
         key = ("private storage", identity)
-        if self._step is None or ("storage", identity) in self._converter.attachments:
+        is_argument = self._step is None or (
+            not self._root_is_written and bool({("storage", identity), id(self._step.value)} & self._reachable)
+        )
+        if ("storage", identity) in self._converter.attachments:
             return NotImplemented
         if storage.device.type == "meta" or (storage.device.type == "cpu" and storage.is_shared()):
             return NotImplemented
-        if not self._root_is_written and {("storage", identity), id(self._step.value)} & self._reachable:
+        if is_argument and not (self._snapshot.copies_tensors and storage.device.type == "cpu"):
             return NotImplemented
         if storage.device.type != "cpu":  # opening it would start the device in each child
             raise Unsendable("live-only")
@@ -234,6 +254,11 @@ class _Pass:
         if name not in self._displaced or self._snapshot.project.owns(obj):
             return NotImplemented
         return fields.original, (*name, fields.describe_layers(obj))
+
+    def _library_marker(self, obj: Any) -> Reduction:
+        """Send a library's marker, such as `dataclasses.MISSING`, by name. A copy would not be that marker."""
+        names = self._snapshot.libraries.names_of(obj) if self._step and not fields.read(obj, "attribute") else []
+        return (fields.library_constant, (names, type(obj))) if names else NotImplemented
 
     def _note_finalizer(self, obj: Any) -> Reduction:
         if self._step is not None:

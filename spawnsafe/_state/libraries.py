@@ -1,0 +1,118 @@
+"""Finds where installed libraries hold the project's functions and classes, and which objects are a library's own.
+
+With large frameworks loaded there are over ten thousand modules and classes to look through. The first search reads
+them all, and later ones read only those that have changed.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import types
+from typing import Any, NamedTuple
+
+from spawnsafe._pickling.inspection import namespace_of
+from spawnsafe._state.project import ATOMS, CODE_TYPES, Project, is_dunder
+from spawnsafe._upstream import python_internals
+
+_NEVER_STATE = frozenset(
+    {*ATOMS, tuple, frozenset, types.BuiltinFunctionType, types.ModuleType, types.GetSetDescriptorType}
+)
+
+
+class Patch(NamedTuple):
+    """An attribute of a library's module or class that holds a function or class of the project."""
+
+    module: str
+    owner: type | None
+    name: str
+    value: Any
+
+    @property
+    def qualname(self) -> str:
+        return f"{self.owner.__qualname__}.{self.name}" if self.owner else self.name
+
+
+class _Scope(NamedTuple):
+    """A library's module, or one of its classes."""
+
+    module: str
+    owner: type | None
+    globals: dict[str, Any]
+    namespace: dict[str, Any]
+
+
+class Libraries:
+    def __init__(self) -> None:
+        self._scopes: list[_Scope] = []
+        self._known: set[int] = set()
+        self._modules: object = None
+        self._versions = python_internals.DictVersions([])
+        self._seen = b""
+        self._patched: dict[int, list[str]] = {}  # by the scope's index
+        self._globals: dict[int, dict[tuple[str, str], None]] = {}  # by the id of the object that they have held
+        self._lock = threading.Lock()
+        # The classes of the objects that libraries hold as globals.
+        self.types: set[type] = set()
+
+    def patches(self, project: Project) -> list[Patch]:
+        """Bring the search up to date, and return what the project has put into libraries."""
+        with self._lock:
+            if self._modules is not project.libraries:
+                self._modules = project.libraries
+                for name, namespace in project.libraries.items():
+                    if name.partition(".")[0] != "spawnsafe" and namespace.get("__name__") == name:
+                        self._add(_Scope(name, None, namespace, namespace))
+            while (now := self._versions.read()) != self._seen:
+                before, self._seen, count = self._seen, now, len(self._scopes)
+                for index in self._versions.changed(before, now):
+                    self._search(index, project)
+                if len(self._scopes) == count:  # no class has been added, whose turn would come next
+                    break
+            found = [(self._scopes[index], names) for index, names in self._patched.items()]
+        return [
+            Patch(scope.module, scope.owner, name, scope.namespace.get(name))
+            for scope, names in found
+            for name in names
+            if project.libraries.get(scope.module) is scope.globals
+        ]
+
+    def names_of(self, value: object) -> list[tuple[str, str]]:
+        """Return the module and name of each library global that holds this object."""
+        names = list(self._globals.get(id(value), ()))
+        return [(module, name) for module, name in names if namespace_of(sys.modules.get(module)).get(name) is value]
+
+    def _add(self, scope: _Scope) -> None:
+        if id(scope.namespace) not in self._known:
+            self._known.add(id(scope.namespace))
+            self._scopes.append(scope)
+            self._versions.add(scope.namespace)
+
+    def _search(self, index: int, project: Project) -> None:
+        module, owner, home, namespace = self._scopes[index]
+        self._patched.pop(index, None)
+        for name, value in list(namespace.items()):
+            cls = type(value)
+            if cls in _NEVER_STATE or (cls is types.FunctionType and value.__globals__ is home):
+                continue
+            is_class = issubclass(cls, type)
+            if project.owns(value if is_class or cls in CODE_TYPES else cls) and (cls in CODE_TYPES or callable(value)):
+                self._patched.setdefault(index, []).append(name)
+            elif is_class:
+                if owner is None and _can_be_patched(value, module):
+                    self._add(_Scope(module, value, home, python_internals.viewed_mapping(vars(value))))
+            elif owner is None and cls not in CODE_TYPES and not is_dunder(name):
+                self._globals.setdefault(id(value), {})[module, name] = None
+                self.types.add(cls)
+
+
+@functools.cache
+def libraries_beside(packages: frozenset[str]) -> Libraries:
+    """Return the search for a project that includes these installed packages."""
+    return Libraries()
+
+
+def _can_be_patched(cls: type, module: str) -> bool:
+    mutable = cls.__flags__ & python_internals.HEAP_TYPE and not cls.__flags__ & python_internals.IMMUTABLE_TYPE
+    return bool(mutable) and vars(cls).get("__module__") == module
