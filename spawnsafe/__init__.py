@@ -15,6 +15,7 @@ from spawnsafe._report.report import Finding, PreflightError, Report, SpawnSafeW
 if _typing.TYPE_CHECKING:
     import os
     from collections.abc import Callable, Iterable, Mapping
+    from multiprocessing.context import SpawnContext
     from typing import IO, Any, ParamSpec, TypeVar
 
     from torch.multiprocessing.spawn import ProcessContext
@@ -32,6 +33,7 @@ __all__ = [
     "Report",
     "SpawnSafeWarning",
     "check",
+    "get_context",
     "install",
     "per_process",
     "portable",
@@ -110,6 +112,19 @@ def check(
     from spawnsafe._parent import torch_launcher
 
     return torch_launcher.check(fn, args, load, {"kwargs": kwargs, "inherit": inherit})
+
+
+def get_context(*, warm: bool = True, inherit: bool | str | Iterable[str] = True) -> SpawnContext:
+    """Return a multiprocessing context for `DataLoader`, `Pool`, `ProcessPoolExecutor` and `Process`.
+
+    Its children are spawned, with the conversions. With `warm` they have imported the libraries ahead of need, and
+    with `inherit` they take on this process's state. Other contexts are not affected.
+    """
+    with _gc_paused():
+        from spawnsafe._parent import context, workers
+
+    workers.read_options(warm, inherit)  # a bad value is an error here, and not at the first start
+    return context.Context(warm, inherit)
 
 
 def portable(fn: Callable[P, T]) -> Callable[P, T]:

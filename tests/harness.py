@@ -97,15 +97,22 @@ class Programs:
         return found
 
 
+def warm_processes():
+    """The ids of this process's warm server or spares. A warm child has the same command line."""
+    client = sys.modules.get("spawnsafe._warm.client")
+    held = vars(client._client.source) if client and client._client.source else {}
+    server = [held["_server"].process.pid] if held.get("_server") else []
+    return server + [spare.child.popen.pid for spare in held.get("_spares", ())]
+
+
 def own_ranks():
-    """What launches from this very process have left. Its resource tracker and warm helper may stay."""
+    """What launches from this very process have left. Its resource tracker and warm processes may stay."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError):
             command = " ".join(process.cmdline())
-            lasting = any(
-                name in command for name in ("resource_tracker", "spawnsafe-warm", "forkserver", "shm_manager")
-            )
+            lasting = any(name in command for name in ("resource_tracker", "forkserver", "shm_manager"))
+            lasting |= process.pid in warm_processes()
             if process.status() != psutil.STATUS_ZOMBIE and not (lasting and process.ppid() == os.getpid()):
                 found.append(process)
     return found

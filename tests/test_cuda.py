@@ -137,16 +137,16 @@ def test_a_device_tensor_stays_valid_after_the_parent_and_rank_0_drop_it(program
 
 def test_a_warm_launch_from_a_parent_that_has_used_cuda(programs):
     programs.script("""
-        import os, warnings, torch, spawnsafe
+        import sys, warnings, torch, spawnsafe
 
         def work(rank, tensor):
-            return os.getppid(), (tensor * 2).sum().item()
+            return sys.orig_argv, (tensor * 2).sum().item()
 
         if __name__ == "__main__":
             warnings.simplefilter("error", spawnsafe.SpawnSafeWarning)  # such as that it had to start cold
             tensor = torch.ones(4, device="cuda")
             torch.cuda.synchronize()
             for _ in range(2):
-                for starter, total in spawnsafe.run(work, (tensor,), nprocs=2, warm=True):
-                    assert starter != os.getpid() and total == 8
+                for command, total in spawnsafe.run(work, (tensor,), nprocs=2, warm=True):
+                    assert "spawnsafe-warm" in command and total == 8
     """)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing import spawn
-from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._child import ddp
@@ -13,14 +12,17 @@ from spawnsafe._import_hooks import ImportHook
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
 from spawnsafe._pickling.gc_pause import gc_paused
-from spawnsafe._report import findings
-from spawnsafe._report.report import Report, warn
 from spawnsafe._upstream import mp_internals
+
+# What a warm start has put off until the child has its own variables.
+before_script: list[Callable[[], None]] = []
 
 
 def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     """Install the parent's patches, import the main script, and open the payload."""
     config.setup()
+    while before_script:
+        before_script.pop()()
     if config.inherit:
         config.inherit()
     # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot.
@@ -36,13 +38,6 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     if "torch" in sys.modules:
         ddp.install(rank)
     return payload
-
-
-def load_worker(config: ChildConfig) -> Any:
-    """Return the Process object that a plain process start has sent. multiprocessing then runs it."""
-    process, left_out = bootstrap(config).load()
-    warn(Report(warnings=findings.left_out(left_out)))
-    return process
 
 
 def _import_main_script(how: Mapping[str, str]) -> None:

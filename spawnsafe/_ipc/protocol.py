@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # For a rank that did not finish, and whose real exit code was collected by someone else.
 LOST_EXIT_CODE = 255
+# A rank in a process group sets these before it imports the script.
+GROUP_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Job(NamedTuple):

@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any
 from spawnsafe import _options
 from spawnsafe._ipc import check_file, shared_memory
 from spawnsafe._ipc.payload_file import PayloadFile
-from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, Job, Stage
+from spawnsafe._ipc.process_stub import Popen
+from spawnsafe._ipc.protocol import GROUP_VARIABLES, ChildConfig, ForkConfig, GroupConfig, Job, Stage
 from spawnsafe._options import Inherit, Options
 from spawnsafe._parent import errors, preflight, unjoined, workers
 from spawnsafe._parent.supervisor import Supervisor
@@ -35,7 +36,6 @@ from spawnsafe._upstream import mp_internals
 if TYPE_CHECKING:
     from spawnsafe._fork.child import Fallback
     from spawnsafe._fork.fallback import ToShare
-    from spawnsafe._warm.client import WarmServer
 
 # An integration sets this while a framework spawns where it would have forked. Such a launch has `inherit`, and its
 # ranks get their own copy of each tensor that is not shared already.
@@ -105,7 +105,7 @@ class Launch:
         if self.start_method == "fork":
             report.warnings += self._fork_hazards(None).warnings
 
-        with self._warm_server(packer, report) as warm:
+        with self._warm_start(packer, report) as warm:
             file = PayloadFile(payload, self.nprocs, self.start_method)
             supervisor = self._start(workers.child_config(file, packer), self.start_method, warm)
         del payload, file
@@ -166,7 +166,7 @@ class Launch:
         config = ForkConfig(self.job, workers.child_setup(), fallback)
         return self._go(self._start(config, "fork"), Report())
 
-    def _start(self, source: ChildConfig | ForkConfig, start_method: str, warm: WarmServer | None = None) -> Supervisor:
+    def _start(self, source: ChildConfig | ForkConfig, start_method: str, warm: Popen | None = None) -> Supervisor:
         unjoined.release_finished()
         supervisor = self.supervisor(self.options, start_method, warm)
         with supervisor.abort_on_error():
@@ -214,12 +214,13 @@ class Launch:
 
         return Report("fork", warnings=fallback.hazards(inherited, self.nprocs, dry_run))
 
-    def _warm_server(self, packer: Packer, report: Report) -> AbstractContextManager[WarmServer | None]:
-        if not (self.options.warm and self.start_method == "spawn" and system.HAS_FORK):
+    def _warm_start(self, packer: Packer, report: Report) -> AbstractContextManager[Popen | None]:
+        if not (self.options.warm and self.start_method == "spawn"):
             return contextlib.nullcontext()
         from spawnsafe._warm import client
 
-        return client.reserve(packer.receiver, report)
+        own_variables = GROUP_VARIABLES if self.group else ()
+        return client.reserve(packer.receiver, report, self.nprocs, for_ranks=True, own_variables=own_variables)
 
     def _log_step(self, done: str, report: Report | None = None) -> None:
         """Print what SPAWNSAFE_LOG=info shows."""

@@ -84,7 +84,7 @@ class Monitor:
     def _poll_process(self, index: int) -> int | None:
         popen = self.popens[index]
         if popen.poll() is None and not psutil.pid_exists(popen.pid):
-            time.sleep(_POLL)  # another thread, or the warm server, may be about to hand the code over
+            time.sleep(_POLL)  # another thread may be about to hand the code over
             if popen.poll() is None:  # the program ignores SIGCHLD, or reaps all children itself
                 popen.returncode = 0 if index in self.status.ranks_with(Status.DONE) else LOST_EXIT_CODE
         return popen.returncode

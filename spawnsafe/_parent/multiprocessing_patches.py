@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
+    from spawnsafe._pickling.pack import Payload
     from spawnsafe._pickling.receiver_imports import ReceiverImports
+    from spawnsafe._upstream.python_internals import Channel
 
 _originals: dict[tuple[type, str], Any] = {}
 # What this process's spawned children can find by name, once it has any.
@@ -54,12 +56,23 @@ def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
         return popen(process)
     from spawnsafe._parent import workers
 
-    return workers.start_worker(process, popen, method)
+    return workers.start_worker(process, popen, method, workers.read_options())
 
 
 def _dumps(cls: type, obj: Any, protocol: int | None = None) -> memoryview:
-    from spawnsafe._pickling import messages
-
     if cls is not reduction.ForkingPickler:  # a subclass has its own reducers
         return _originals[reduction.ForkingPickler, "dumps"].__func__(cls, obj, protocol)
-    return messages.dumps(obj, protocol, children)
+    return dumps(obj, protocol)
+
+
+def dumps(obj: Any, protocol: int | None, channel: Channel | None = None) -> memoryview:
+    """Pickle a message for a queue, a pipe or a pool."""
+    from spawnsafe._pickling import messages
+
+    return messages.dumps(obj, protocol, children, _refusal, channel)
+
+
+def _refusal(payload: Payload) -> BaseException:
+    from spawnsafe._report import findings
+
+    return findings.refusal(payload)

@@ -14,12 +14,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spawnsafe._child.rank import Rank
 from spawnsafe._ipc import results
 from spawnsafe._ipc.output import OutputPipes
 from spawnsafe._ipc.payload_file import PayloadFile
+from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, RankConfig, RankFailure, Status
 from spawnsafe._ipc.status_dir import StatusDir
 from spawnsafe._options import Options
@@ -29,9 +30,6 @@ from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system
 from spawnsafe._report.report import Report, warn
 
-if TYPE_CHECKING:
-    from spawnsafe._warm.client import WarmServer
-
 _TIME_BEFORE_STALL_WARNING = 60.0
 _log = logging.getLogger("spawnsafe")
 
@@ -40,7 +38,7 @@ class Supervisor(abc.ABC):
     load_in_child: Callable[[Rank], None]
     failed_rank_exits = True
 
-    def __init__(self, options: Options, start_method: str, warm: WarmServer | None = None) -> None:
+    def __init__(self, options: Options, start_method: str, warm: Popen | None = None) -> None:
         self._options, self._start_method, self._warm = options, start_method, warm
         self._output = OutputPipes(options.log_dir)
         system.start_resource_tracker()  # before a forked rank starts one of its own
@@ -174,10 +172,9 @@ class Supervisor(abc.ABC):
         if self._config is None:
             raise RuntimeError("the launch has been stopped")
         index = len(self.monitor.popens)
-        warm = self._warm.popen(self.status.path(Status.DONE, index)) if self._warm else None
         with contextlib.closing(self._output.open(index, self.status.folder)) as output:
             rank = Rank(index, self._config, self.status, self._tree.tag, output)
-            popen = start.start_rank(process, rank, self.load_in_child, self._start_method, warm)
+            popen = start.start_rank(process, rank, self.load_in_child, self._start_method, self._warm)
         self._tree.add(popen.pid)
         self.monitor.popens.append(popen)
         return popen

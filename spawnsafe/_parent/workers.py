@@ -1,43 +1,58 @@
-"""Starts a plain process, such as a DataLoader worker, with the conversions but without fork or supervision."""
+"""Starts a plain process, such as a DataLoader worker, with the conversions but without fork or supervision.
+
+All workers of one DataLoader iterator load the same payload, which is packed when the first of them starts.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Callable
+from multiprocessing import queues
 from typing import Any
 
 from spawnsafe import _options
-from spawnsafe._child import bootstrap
+from spawnsafe._child import worker
 from spawnsafe._ipc.payload_file import PayloadFile
+from spawnsafe._ipc.process_stub import Popen, spawn_child
 from spawnsafe._ipc.protocol import ChildConfig
-from spawnsafe._parent import multiprocessing_patches, preflight, start
+from spawnsafe._options import Options
+from spawnsafe._parent import multiprocessing_patches, preflight, script_trial
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.gc_pause import gc_paused
-from spawnsafe._pickling.main_script import reimportable
 from spawnsafe._pickling.pack import Packer
+from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._report import findings
 from spawnsafe._report.report import warn
 from spawnsafe._tracebacks import short_traceback
 from spawnsafe._upstream import mp_internals
 
+_LOADER_PARAMETERS = {"index_queue", "data_queue", "worker_id", "num_workers"}
+_PER_WORKER = {"index_queue", "worker_id", "worker_state"}  # the last is torchdata's
+# The attribute of an iterator's result queue that holds its _Starter, until the last worker has started.
+_STARTER = "_spawnsafe_starter"
+
+
+def read_options(warm: Any = None, inherit: Any = None) -> Options:
+    """Read the options of a plain start. A bad value of a variable that only launches use does no harm here."""
+    unused: Any = {"fork": "never", "grace_period": 0, "log": "off"}
+    return _options.read({**unused, "warm": warm, "inherit": inherit})
+
 
 @short_traceback
 @gc_paused()
-def start_worker(process: Any, popen: start.Popen, method: str) -> Any:
-    """Pack a Process and start its child through `popen`. Return the popen object."""
+def start_worker(process: Any, popen: Popen, method: str, options: Options, ends_with_parent: bool = False) -> Any:
+    """Start the child of a Process, through `popen` unless the start is warm. Return its popen object."""
     mp_internals.refuse_start_during_import()
-    packer = preflight.worker_packer(process, reimportable(), _options.read({}))
-    payload, report = preflight.run(packer, nprocs=0)
-    if not report.ok:
-        raise findings.refusal(report)
-    file = PayloadFile(payload, 1, method)
-    try:
-        warn(report)
-        # A fork server imports the script once for all its children, which is worth keeping.
-        server_imports_main = method == "forkserver" and packer.receiver.script is not None
-        load = Call(bootstrap.load_worker, child_config(file, packer))
-        return start.spawn_child(process.name, load, popen, server_imports_main)
-    finally:
-        file.close()
+    loader = _loader_arguments(process)
+    while True:
+        if loader:
+            started = _start_loader_worker(process, loader, popen, method, options)
+        else:
+            with _Starter(process, popen, method, options) as starter:
+                started = starter.start(process, {}, ends_with_parent)
+        if started is not None:
+            return started
 
 
 def child_config(file: PayloadFile, packer: Packer) -> ChildConfig:
@@ -50,3 +65,68 @@ def child_config(file: PayloadFile, packer: Packer) -> ChildConfig:
 def child_setup() -> Callable[[], None]:
     """Return the function that gives a child this process's patches."""
     return multiprocessing_patches.inherited_setup or multiprocessing_patches.install
+
+
+class _Starter(contextlib.ExitStack):
+    """Packs a Process once, and starts `count` children that load it."""
+
+    def __init__(
+        self, process: Any, popen: Popen, method: str, options: Options, count: int = 1, will_repeat: bool = True
+    ) -> None:
+        super().__init__()
+        packer = preflight.worker_packer(process, script_trial.script_to_import(), options)
+        payload, report = preflight.run(packer, nprocs=0)
+        if not report.ok:
+            raise findings.refusal(report)
+        self.receiver, self._popen = packer.receiver, popen
+        # A fork server imports the script once for all its children, which is worth keeping.
+        self._server_imports_main = method == "forkserver" and not options.warm
+        with contextlib.ExitStack() as stack:
+            stack.callback(payload.close)
+            if options.warm:
+                from spawnsafe._warm import client
+
+                self._popen = stack.enter_context(client.reserve(self.receiver, report, count, will_repeat=will_repeat))
+            file = stack.enter_context(contextlib.closing(PayloadFile(payload, count, method)))
+            self._config = child_config(file, packer)
+            warn(report)
+            self.push(stack.pop_all())
+
+    def start(self, process: Any, own_arguments: dict[int, Any], ends_with_parent: bool) -> Any:
+        """Start a child. Return None if its import has shown that the script has no guard, and must go by value."""
+        script = self.receiver.script
+        with script_trial.Trial(script) as trial:
+            loaded = Call(worker.load, self._config, trial.childs_end)
+            own = Call(worker.personalize, loaded, mp_internals.process_identity(process), own_arguments)
+            server_imports_main = self._server_imports_main and script is not None and trial.childs_end is None
+            call = Call(worker.end_with_parent, own) if ends_with_parent else own
+            popen = spawn_child(process.name, call, self._popen, server_imports_main)
+            return popen if trial.passes(popen) else None
+
+
+def _loader_arguments(process: Any) -> dict[str, Any]:
+    """Return a DataLoader worker's arguments by name, or nothing for any other process."""
+    target, args = mp_internals.process_call(process)
+    if not inspect.isfunction(target) or target.__name__ != "_worker_loop":
+        return {}
+    arguments = dict(zip(target.__code__.co_varnames, args, strict=False))
+    is_torchs = target.__module__.startswith("torch") and arguments.keys() >= _LOADER_PARAMETERS
+    return arguments if is_torchs and isinstance(arguments["data_queue"], queues.Queue) else {}
+
+
+def _start_loader_worker(process: Any, loader: dict[str, Any], popen: Popen, method: str, options: Options) -> Any:
+    held, remaining = vars(loader["data_queue"]), loader["num_workers"] - loader["worker_id"]
+    own = {i: value for i, (name, value) in enumerate(loader.items()) if name in _PER_WORKER}
+    if _STARTER not in held:
+        common = object.__new__(type(process))
+        vars(common).update(vars(process))
+        mp_internals.replace_arguments(common, dict.fromkeys(own))
+        held[_STARTER] = _Starter(common, popen, method, options, remaining, not loader.get("persistent_workers"))
+    starter, started = held[_STARTER], None
+    try:
+        sent_connections[mp_internals.queue_writer(loader["index_queue"])] = starter.receiver
+        started = starter.start(process, own, ends_with_parent=True)
+    finally:
+        if started is None or remaining == 1:
+            held.pop(_STARTER).close()
+    return started

@@ -8,7 +8,9 @@ import os
 import re
 import signal
 import socket
+import stat
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 # By controller, for cgroup v2 and v1: the folder, the file with the limit, and what can't be reclaimed.
@@ -17,6 +19,7 @@ _CGROUP_LAYOUTS = {
     "memory": ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
 _OMP_PAUSE_SOFT = 1
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 
 
 def loaded_libraries(pattern: str) -> set[str]:
@@ -110,3 +113,34 @@ def reset_signal_handlers() -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+def files_and_sockets() -> set[int]:
+    """Return the descriptors whose position or connection forked children would share."""
+    found = set()
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the descriptor that listed the folder
+            if stat.S_IFMT(os.fstat(number).st_mode) in (stat.S_IFREG, stat.S_IFSOCK):
+                found.add(number)
+    return found
+
+
+def block_interrupts(blocked: bool) -> None:
+    """Hold back Ctrl-C, or let it through again. A forked child does not get one that its parent has held back."""
+    signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
+def can_adopt_orphans() -> bool:
+    return has_proc() and ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(ctypes.c_int())) == 0
+
+
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """Make this process the parent of each descendant whose own parent ends during the block."""
+    prctl, before = ctypes.CDLL(None).prctl, ctypes.c_int()
+    prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before))
+    try:
+        prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        yield
+    finally:
+        prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(before.value))

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from spawnsafe._upstream.python_internals import thread_target
+from spawnsafe._upstream.python_internals import gc_unfrozen, thread_target
 
 
 def forking_reducers() -> dict[type, Callable[[Any], Any]]:
@@ -56,7 +56,7 @@ def pickling_process_types() -> dict[str, type]:
 
 
 def stock_popen(method: str) -> Callable[[Any], Any]:
-    """Return the function that starts a child for a start method."""
+    """Return the function that starts a child for a start method. If it is patched, it passes a stub on to stock's."""
     return getattr(start_methods()[method].Process, POPEN_HOOK)
 
 
@@ -74,6 +74,36 @@ class ProcessStub:
 def process_settings(process: Any) -> dict[str, Any]:
     """What a process hands down to its children, among it "semprefix" and "tempdir"."""
     return process._config
+
+
+def process_call(process: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Return the target of a Process that has not started, and its positional arguments."""
+    return vars(process).get("_target"), vars(process).get("_args", ())
+
+
+def replace_arguments(process: Any, by_position: dict[int, Any]) -> None:
+    process._args = tuple(by_position.get(position, value) for position, value in enumerate(process._args))
+
+
+def process_identity(process: Any) -> dict[str, Any]:
+    """Return the attributes in which two Process objects differ although they were made by the same call."""
+    return {"_name": process._name, "_identity": process._identity}
+
+
+def executor_queue(process: Any) -> Any:
+    """Return the queue of tasks if this Process is a ProcessPoolExecutor's worker, and otherwise None."""
+    target, args = process_call(process)
+    return args[0] if getattr(target, "__module__", None) == "concurrent.futures.process" and args else None
+
+
+def executor_queue_type() -> type:
+    from concurrent.futures import process
+
+    return process._SafeQueue
+
+
+def queue_writer(queue: Any) -> Any:
+    return queue._writer
 
 
 def original_directory() -> str:
@@ -104,12 +134,17 @@ def is_start_during_import(error: BaseException) -> bool:
 MAIN_FROM_NAME, MAIN_FROM_PATH = "init_main_from_name", "init_main_from_path"
 
 
-def run_spawned_child(pipe: int, parent_sentinel: int, tracker: int) -> int:
-    """What a spawned interpreter does once it is up: read a Process from the pipe and run it."""
-    from multiprocessing import resource_tracker, spawn
+def run_as_spawned_child(load_process: Callable[[], Any], parent_sentinel: int, tracker: int) -> int:
+    """Do what a spawned interpreter does once it is up: load a Process and run it. Return its exit code."""
+    from multiprocessing import current_process, resource_tracker
 
     resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
-    return spawn._main(pipe, parent_sentinel)
+    vars(current_process())["_inheriting"] = True
+    try:
+        process = load_process()
+    finally:
+        del vars(current_process())["_inheriting"]
+    return process._bootstrap(parent_sentinel)
 
 
 def tracker_descriptor() -> int | None:
@@ -156,6 +191,14 @@ def script_globals() -> dict[str, Any]:
     if copy.get("__name__") != "__mp_main__":
         return copy
     if main not in _script_globals:
-        holders = (h for h in gc.get_referrers(copy["__file__"]) if type(h) is dict and h is not copy)
-        _script_globals[main] = next((h for h in holders if h.get("__name__") == "__mp_main__"), copy)
+        found = _other_holder(copy)
+        if found is None:
+            with gc_unfrozen():  # a script that calls `gc.freeze` on import has hidden its globals
+                found = _other_holder(copy)
+        _script_globals[main] = copy if found is None else found
     return _script_globals[main]
+
+
+def _other_holder(copy: dict[str, Any]) -> dict[str, Any] | None:
+    holders = (h for h in gc.get_referrers(copy["__file__"]) if type(h) is dict and h is not copy)
+    return next((h for h in holders if h.get("__name__") == "__mp_main__"), None)

@@ -1,47 +1,63 @@
-"""Which libraries a warm helper imports: the installed ones that the user's code, or the payload, names."""
+"""Chooses what a warm process imports: the libraries that the user's code, or the payload, names."""
 
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import os
+import re
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from spawnsafe._pickling.inspection import namespace_of
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import torch_internals
 
-# What a rank imports whatever it runs: to arrive, to send on a queue, and to return a result.
-_ALWAYS = (
+# What a child imports whatever it runs, in order to load, to send on a queue and to return a result.
+_OURS = (
     "spawnsafe._child.rank",
+    "spawnsafe._child.worker",
     "spawnsafe._ipc.results",
     "spawnsafe._parent.multiprocessing_patches",
     "spawnsafe._pickling.messages",
-    "torch",
+    "spawnsafe._state.snapshot",
+    "multiprocessing.queues",
+    "multiprocessing.resource_sharer",
+    "hmac",
+    "pkgutil",
 )
+# NumPy imports this one on first use, and each DataLoader worker seeds it.
+_WITH_TORCH = ("torch", "numpy.random")
+_CORE = frozenset({"spawnsafe", "torch", "numpy", *sys.stdlib_module_names})
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return tuple(os.path.join(folder, "") for folder in folders)
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
 
 
-def is_users_own(name: str) -> bool:
-    """Whether the module may be edited between launches. Editable installs count."""
-    file = namespace_of(sys.modules.get(name)).get("__file__")
-    is_ours = name.partition(".")[0] in ("spawnsafe", "torch") or name.startswith(torch_internals.GENERATED_MODULES)
-    if name in MAIN_NAMES or not isinstance(file, str) or is_ours:
-        return name in MAIN_NAMES
-    parts = file.split(os.sep)
-    return not file.startswith(_library_folders()) and "site-packages" not in parts and "dist-packages" not in parts
+def is_core(module: str) -> bool:
+    """Whether the module is part of what every warm process needs, however it was installed."""
+    return package_of(module) in _CORE or module.startswith(torch_internals.GENERATED_MODULES)
 
 
-def wanted(named_by_payload: Iterable[str], script_is_imported: bool) -> list[str]:
-    """Follow the user's modules, from the script and the payload, to the libraries that they have imported."""
+def is_installed(file: str) -> bool:
+    """Whether a file lies among Python's libraries. That of an editable install does not."""
+    return file.startswith(_library_folders()) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def may_be_edited(module: str) -> bool:
+    """Whether a loaded module is the script, or lies outside Python's libraries."""
+    file = namespace_of(sys.modules.get(module)).get("__file__")
+    if module in MAIN_NAMES or not isinstance(file, str) or package_of(module) in ("spawnsafe", "torch"):
+        return module in MAIN_NAMES
+    return not is_installed(file) and not module.startswith(torch_internals.GENERATED_MODULES)
+
+
+def wanted(named_by_payload: Iterable[str], script_is_imported: bool, unfit: Collection[str]) -> list[str]:
+    """List the libraries to import, by following the script, the project's modules and the unfit packages."""
     pending = [*named_by_payload, *(["__main__"] if script_is_imported else [])]
     seen, libraries = set(), set()
     while pending:
@@ -49,11 +65,41 @@ def wanted(named_by_payload: Iterable[str], script_is_imported: bool) -> list[st
         if name in seen or name not in sys.modules:
             continue
         seen.add(name)
-        if is_users_own(name):
+        if package_of(name) in unfit or _is_project(name):
             pending.extend(_origins(namespace_of(sys.modules[name]).values()))
         elif namespace_of(sys.modules[name]).get("__spec__") is not None:
             libraries.add(name)
-    return [*_ALWAYS, *(name for name in list(sys.modules) if name in libraries and name not in _ALWAYS)]
+    first = [*_OURS, *(_WITH_TORCH if "torch" in sys.modules else ())]
+    return [*first, *(name for name in list(sys.modules) if name in libraries and name not in first)]
+
+
+def _is_project(module: str) -> bool:
+    """Whether a module is the user's own: editable, or installed from anywhere but a package index."""
+    if may_be_edited(module):
+        return True
+    if is_core(module):
+        return False
+    top = namespace_of(sys.modules.get(package_of(module)))
+    places = list(top.get("__path__") or [top.get("__file__")])
+    return not any(package_of(module) in _from_an_index(os.path.dirname(place)) for place in places if place)
+
+
+@functools.cache
+def _from_an_index(folder: str) -> frozenset[str]:
+    """Return the top-level names in a folder that belong to distributions from PyPI, conda or the system."""
+    names: set[str] = set()
+    for distribution in importlib.metadata.distributions(path=[folder]):
+        read = distribution.read_text
+        # Installers write direct_url.json for a folder, a file or a URL. conda's packages keep that of their build.
+        if read("direct_url.json") is None or "conda" in (read("INSTALLER") or ""):
+            names.update(re.findall(r"^\w+", read("top_level.txt") or read("RECORD") or "", re.MULTILINE))
+    return frozenset(names)
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return tuple(os.path.join(folder, "") for folder in folders if folder != sys.prefix)  # Windows lists the prefix
 
 
 def _origins(values: Iterable[object]) -> Iterator[str]:

@@ -95,7 +95,7 @@ def test_public_surface_and_no_torch_on_import(programs):
         assert "torch" not in sys.modules and "multiprocessing" not in sys.modules
         public = {name for name in vars(spawnsafe) if not name.startswith("_")} - {"annotations"}
         assert public == set(spawnsafe.__all__) == {
-            "spawn", "start_processes", "run", "check", "per_process",
+            "spawn", "start_processes", "run", "check", "get_context", "per_process",
         "portable", "register_state", "register", "save", "install", "uninstall", "xla",
             "Report", "Finding", "PreflightError", "SpawnSafeWarning",
         }

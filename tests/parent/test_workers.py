@@ -38,7 +38,7 @@ def test_plain_process_start_names_its_culprit():
             multiprocessing.Process(target=print, args=((x for x in ()),)).start()
         return caught.value.report.culprits[0].path
 
-    assert in_rank(start) == "process._args[0]"
+    assert in_rank(start) == "args[0]"
 
 
 def test_pools_convert_functions_and_classes_only():

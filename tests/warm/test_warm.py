@@ -1,36 +1,57 @@
-"""Warm ranks can't be told from spawned ones."""
+"""Warm children can't be told from spawned ones."""
 
+import ctypes
 import os
 import random
 import subprocess
-import sys
+import zipfile
 
 import numpy as np
 import psutil
+import pytest
 import torch
-from harness import fail_on_leaks, in_rank
+from harness import fail_on_leaks, in_rank, warm_processes
 
 import spawnsafe
 from spawnsafe._platform import system
-from spawnsafe._warm import variables
+from spawnsafe._warm import inputs
 
 
+def install(programs, name, files, from_index=True):
+    """Build a wheel, and have pip install it into the test's site-packages: by its name, or else by its path."""
+    info = f"{name}-1.0.dist-info"
+    files = files | {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    with zipfile.ZipFile(wheel := programs.folder / f"{name}-1.0-py3-none-any.whl", "w") as archive:
+        for path, text in {**files, f"{info}/RECORD": "".join(f"{path},,\n" for path in files)}.items():
+            archive.writestr(path, text)
+    source = ["--find-links", programs.folder, name] if from_index else [wheel]
+    programs.python("-m", "pip", "install", "--no-index", "--target", "site-packages", *source).succeeded()
+    return {"PYTHONPATH": os.pathsep.join([str(programs.folder / "site-packages"), os.environ.get("PYTHONPATH", "")])}
+
+
+@pytest.mark.linux
 def test_rank_gets_this_launchs_surroundings(tmp_path, monkeypatch, capfd):
     def surroundings():
         print("from the rank", flush=True)
-        return os.getppid(), (os.environ.get("TRIAL"), os.getcwd(), sys.argv, sys.path)
+        return os.getppid(), os.environ.get("TRIAL"), os.environ.get("SET_NATIVELY"), os.getcwd()
 
-    helper, _ = in_rank(surroundings)
+    in_rank(surroundings)
+    server = warm_processes()
     capfd.readouterr()
     monkeypatch.setenv("TRIAL", "2")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["sweep.py", "--trial=2"])
-    same_helper, seen = in_rank(surroundings)
-    assert same_helper == helper != os.getpid()
-    assert seen == ("2", str(tmp_path), sys.argv, [entry or seen[3][index] for index, entry in enumerate(sys.path)])
+    ctypes.CDLL(None).setenv(b"SET_NATIVELY", b"yes", 1)  # as TorchTPU does
+    try:
+        assert in_rank(surroundings) == (os.getpid(), "2", "yes", str(tmp_path))
+    finally:
+        os.unsetenv("SET_NATIVELY")
     assert capfd.readouterr().out == "from the rank\n"
     monkeypatch.delenv("TRIAL")
-    assert in_rank(surroundings)[1][0] is None
+    assert in_rank(surroundings)[1:3] == (None, None)
+    assert warm_processes() == server != []
 
 
 def test_ranks_have_their_own_random_streams():
@@ -39,27 +60,23 @@ def test_ranks_have_their_own_random_streams():
     assert len({number for numbers in draws for number in numbers}) == 9
 
 
-def test_helpers_follow_the_program(programs):
-    programs.write("site-packages/steady.py", "import os\nLEVEL, IMPORTED_BY = os.environ.get('LEVEL'), os.getpid()\n")
-    programs.write(
-        "site-packages/restless.py",
-        "import threading, time\nthreading.Thread(target=time.sleep, args=(99,), name='beacon', daemon=True).start()\n",
-    )
+@pytest.mark.linux
+def test_the_server_follows_the_program(programs):
+    steady = "import os\nLEVEL, IMPORTED_BY = os.environ.get('LEVEL'), os.getpid()\n"
+    env = install(programs, "steady", {"steady.py": steady, "later.py": steady})
     programs.write("mine.py", "import steady\nVERSION = 1\n")
-    programs.script("""
-        import atexit, multiprocessing, os, pathlib, signal, sys, time
+    source = """
+        import atexit, os, pathlib, sys
         sys.dont_write_bytecode = True
-        sys.path.append(os.path.abspath("site-packages"))
-        import mine, pytest, torch, spawnsafe
+        import mine, psutil, torch, spawnsafe
 
         def look(rank):
             atexit.register(pathlib.Path("exited").touch)
-            assert mine.steady.IMPORTED_BY == os.getppid()
-            return os.getppid(), mine.VERSION, mine.steady.LEVEL, torch.get_num_threads()
+            assert mine.steady.IMPORTED_BY != os.getpid()
+            return mine.steady.IMPORTED_BY, mine.VERSION, mine.steady.LEVEL, torch.get_num_threads()
 
-        def outlive_the_helper(rank):
-            os.kill(os.getppid(), signal.SIGKILL)
-            time.sleep(0.5)
+        def outlive_the_server(rank):
+            psutil.Process(mine.steady.IMPORTED_BY).kill()
             return "finished"
 
         if __name__ == "__main__":
@@ -68,30 +85,165 @@ def test_helpers_follow_the_program(programs):
             assert os.path.exists("exited")
             pathlib.Path("mine.py").write_text("import steady\\nVERSION = 22\\n")
             assert launch() == (first[0], 22, *first[2:])
+            import later
+            assert launch(lambda rank: later.IMPORTED_BY) == first[0]
 
             os.environ.update(LEVEL="high", OMP_NUM_THREADS="1")
             second = launch()
             assert second[0] != first[0] and second[2:] == ("high", 1)
 
-            assert launch(outlive_the_helper) == "finished"
+            assert launch(outlive_the_server) == "finished"
             assert launch()[0] != second[0]
+    """
+    programs.script(source, env=env)
 
-            import restless
-            with pytest.warns(spawnsafe.SpawnSafeWarning, match="importing restless leaves thread 'beacon'"):
-                assert launch(lambda rank: os.getppid()) == os.getpid()
+
+PROJECT = """
+import argparse, os, pathlib, random, numpy
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float, default=0.1)
+LR, CONFIG, IMPORTED_BY = parser.parse_args().lr, pathlib.Path("config.txt").read_text(), os.getpid()
+UNSEEDED = numpy.random.default_rng(), numpy.random.RandomState(), random.Random()
+SEEDED = numpy.random.default_rng(2**100), numpy.random.RandomState(1), random.Random(1)
+"""
+
+
+@pytest.mark.linux
+def test_an_installed_projects_import_is_not_frozen(programs):
+    install(programs, "local", {"local.py": "import uuid\nRUN = uuid.uuid4()\n"}, from_index=False)
+    files = {
+        "project.py": PROJECT,
+        "seeding.py": "import random, numpy, torch\nrandom.seed(1), numpy.random.seed(1), torch.manual_seed(1)\n",
+    }
+    source = """
+        import os, pathlib, random, sys
+        import local, numpy, project, seeding, torch, spawnsafe
+
+        def draw(*generators):
+            return [generator.random() for generator in generators]
+
+        def look(rank):
+            assert project.IMPORTED_BY != os.getpid()
+            seeded = [*draw(*project.SEEDED, random, numpy.random), torch.rand(1).item()]
+            return (project.LR, project.CONFIG, seeded), [local.RUN, *draw(*project.UNSEEDED)]
+
+        if __name__ == "__main__":
+            seeded = [*draw(*project.SEEDED, random, numpy.random), torch.rand(1).item()]
+
+            def check(lr, config):
+                (first, own), (second, others) = spawnsafe.run(look, nprocs=2, warm=True)
+                assert first == second == (lr, config, seeded), (first, second, seeded)
+                assert len({*own, *others}) == 8, (own, others)
+
+            check(0.5, "old")
+            pathlib.Path("config.txt").write_text("new")
+            check(0.5, "new")
+            sys.argv[2] = "0.25"
+            check(0.25, "new")
+    """
+    programs.write("config.txt", "old")
+    programs.script(source, "--lr", "0.5", env=install(programs, "project", files))
+
+
+@pytest.mark.linux
+def test_imports_that_each_child_must_make_for_itself(programs):
+    mark = "import os\nIMPORTED_BY = os.getpid()\n"
+    files = {
+        "restless.py": f"{mark}import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()",
+        "reader.py": f"{mark}FILE = open(__file__)",
+        "ranked.py": f"{mark}RANK = os.environ.get('RANK')",
+        # It is loaded as TorchTPU is, by `import torch`, and reads its rank once.
+        "device.py": f"{mark}print(IMPORTED_BY, file=open('device.log', 'a'), flush=True)\n"
+        "def load():\n    global RANK\n    RANK = os.environ.get('RANK')",
+        "uses_device.py": f"{mark}import device",
+        "odd-1.0.dist-info/entry_points.txt": "[torch.backends]\ndevice = device:load\n",
+    }
+    source = """
+        import os, pathlib, sys, warnings
+        import torch, device, ranked, reader, restless, uses_device, spawnsafe
+
+        def look(rank):
+            assert {each.IMPORTED_BY for each in (device, ranked, reader, restless, uses_device)} == {os.getpid()}
+            assert device.RANK == ranked.RANK == str(rank) and "spawnsafe-warm" in sys.orig_argv
+            return os.getpid()
+
+        if __name__ == "__main__":
+            warnings.simplefilter("error", spawnsafe.SpawnSafeWarning)
+            ranks = spawnsafe.run(look, nprocs=2, warm=True, backend="gloo")
+            assert set(map(int, pathlib.Path("device.log").read_text().split())) == {os.getpid(), *ranks}
+    """
+    programs.script(source, env=install(programs, "odd", files))
+
+
+@pytest.mark.linux
+def test_a_start_is_cold_if_torchs_own_import_rules_out_fork(programs):
+    programs.write(
+        "startup/sitecustomize.py",
+        "import threading\nthreading.Thread(target=threading.Event().wait, name='beacon', daemon=True).start()",
+    )
+    source = """
+        import sys, pytest, spawnsafe
+        with pytest.warns(spawnsafe.SpawnSafeWarning, match="leaves thread 'beacon'"):
+            assert spawnsafe.run(lambda rank: "spawnsafe-warm" in sys.orig_argv, warm=True) == [False]
+    """
+    programs.script(source, env={"PYTHONPATH": str(programs.folder / "startup")})
+
+
+def test_spares_import_ahead_of_need_and_take_on_the_moment(programs):
+    programs.script("""
+        import os, time, psutil, torch, spawnsafe
+        from spawnsafe._warm import client
+        from spawnsafe._warm.spares import Spares
+
+        class Facts(torch.utils.data.Dataset):
+            shared = torch.zeros(2)
+
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, index):
+                self.counter[index] += 1
+                return os.getpid(), os.environ["EPOCH"], os.getcwd(), self.scale(index)
+
+        def waiting():
+            return {spare.child.popen.pid for spare in client._client.source._spares}
+
+        if __name__ == "__main__":
+            client._new_source = Spares  # as on Windows and macOS
+            facts = Facts()
+            facts.counter = torch.zeros(2)
+            loader = torch.utils.data.DataLoader(
+                facts, None, num_workers=2, multiprocessing_context=spawnsafe.get_context()
+            )
+            spares = None
+            for epoch in "01":
+                os.mkdir(epoch), os.chdir(epoch)
+                os.environ["EPOCH"], facts.scale = epoch, lambda index, epoch=int(epoch): index * epoch
+                pids, *seen = zip(*loader)
+                assert seen == [(epoch, epoch), (os.getcwd(),) * 2, (0, int(epoch))], seen
+                assert spares in (None, set(pids))
+                while len(spares := waiting()) < 2:
+                    time.sleep(0.05)
+            assert facts.counter.tolist() == [2, 2]
+
+            psutil.Process(min(spares)).kill()
+            os.environ["OMP_NUM_THREADS"] = "1"
+            look = lambda rank: (os.getpid() in spares, torch.get_num_threads())
+            assert spawnsafe.run(look, nprocs=2, warm=True) == [(False, 1)] * 2
     """)
 
 
-def test_helper_ends_with_a_parent_that_is_killed(programs):
-    source = "import os, time, spawnsafe; print(*spawnsafe.run(lambda rank: os.getppid(), warm=True)); time.sleep(99)"
+@pytest.mark.linux
+def test_the_server_ends_with_a_parent_that_is_killed(programs):
+    source = "import time, spawnsafe; print(spawnsafe.run(lambda rank: 0, warm=True)); time.sleep(99)"
     with programs.start("-u", "-c", source, stdout=subprocess.PIPE) as parent:
-        helper = psutil.Process(int(parent.stdout.readline()))
-        assert helper.ppid() == parent.pid
+        parent.stdout.readline()
+        (server,) = [child for child in psutil.Process(parent.pid).children() if "spawnsafe-warm" in child.cmdline()]
         parent.kill()
-    fail_on_leaks(lambda: [helper] * system.is_alive(helper))
+    fail_on_leaks(lambda: [server] * system.is_alive(server))
 
 
 def test_a_scan_of_the_environment_does_not_count_as_reading_it():
-    with variables.recording() as names:
+    with inputs.recording_variables() as names:
         os.environ.copy(), os.getenv("ASKED_FOR")
     assert names == {"ASKED_FOR"}

@@ -4,6 +4,7 @@ import inspect
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 
 import chips  # noqa: F401
@@ -90,10 +91,10 @@ def test_warm_ranks_and_their_logs(two_chips, tmp_path):
     def greet(ordinal):
         barrier.wait(60)
         os.write(1, f"hello from {ordinal}\n".encode())
-        return os.getppid()
+        return "spawnsafe-warm" in sys.orig_argv
 
-    parents = spawnsafe.xla.run(greet, warm=True, log_dir=tmp_path)
-    assert len(set(parents.values()) - {os.getpid()}) == 1
+    were_warm = spawnsafe.xla.run(greet, warm=True, log_dir=tmp_path)
+    assert set(were_warm.values()) == {True}
     logs = [(tmp_path / f"rank{process}.log").read_text() for process in (0, 1)]
     assert sorted(line for log in logs for line in log.splitlines() if "hello" in line) == [
         "hello from 0",

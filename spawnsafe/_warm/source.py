@@ -1,0 +1,43 @@
+"""What a source of idle children is asked for, and what it must offer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
+
+from spawnsafe._warm import preload
+from spawnsafe._warm.idle import IdleChild
+from spawnsafe._warm.inputs import ImportRecord
+
+
+class Unfit(Exception):
+    """Raised with the packages that must not be imported ahead of need, and the reason for each."""
+
+
+class Order(NamedTuple):
+    modules: list[str]
+    count: int  # type: ignore[assignment]
+    unfit: Collection[str]
+    for_ranks: bool
+    own_variables: Collection[str]  # each child sets these for itself, before it imports the script
+    will_repeat: bool
+
+    def allows(self, module: str) -> bool:
+        return preload.package_of(module) not in self.unfit
+
+    def check(self, record: ImportRecord) -> None:
+        """Raise Unfit unless these imports may stand in for the children's own."""
+        readers = ((package, name) for name in self.own_variables for package in record.variables.get(name, ()))
+        if unfit := record.unfit | {package: f"importing {package} reads {name}" for package, name in readers}:
+            raise Unfit(unfit)
+
+
+class Source(Protocol):
+    def order(self, order: Order) -> Callable[[], list[IdleChild]]:
+        """Ask for idle children, and return the function that waits for them. It may give fewer. Raises Unfit."""
+
+    def close(self) -> None:
+        """End every process that has not been handed out."""
+
+    def close_after_fork(self) -> None:
+        """Close a forked child's copies of the links."""
