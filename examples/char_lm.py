@@ -8,11 +8,9 @@ The training function is local, and the loader and the schedule hold lambdas.
 
 import argparse
 import pydoc_data.topics
-import tempfile
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -39,12 +37,9 @@ def main() -> None:
     # The ranks write here, and this process reads: tensors are shared, also inside a closure.
     losses = torch.zeros(RANKS, options.steps)
     final_weights = nn.utils.parameters_to_vector(build_model(len(alphabet)).parameters()).detach().repeat(RANKS, 1)
+    device = "cuda" if torch.cuda.device_count() >= RANKS else "cpu"
 
-    def train(rank: int, rendezvous: str) -> None:
-        on_gpus = torch.cuda.device_count() >= RANKS
-        device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
-        torch.set_num_threads(1)
-        dist.init_process_group("nccl" if on_gpus else "gloo", rendezvous, rank=rank, world_size=RANKS)
+    def train(rank: int) -> None:
         model = nn.parallel.DistributedDataParallel(build_model(len(alphabet)).to(device))
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / options.steps)
@@ -67,11 +62,11 @@ def main() -> None:
             if rank == 0 and step % 50 == 0:
                 print(f"step {step:4}  loss {loss.item():.2f}", flush=True)
         final_weights[rank] = nn.utils.parameters_to_vector(model.parameters()).detach()
-        dist.destroy_process_group()
 
-    spawn = torch.multiprocessing.spawn if options.torch else spawnsafe.spawn
-    with tempfile.TemporaryDirectory() as folder:
-        spawn(train, args=(f"file://{folder}/rendezvous",), nprocs=RANKS)
+    if options.torch:
+        torch.multiprocessing.spawn(train, nprocs=RANKS)
+    else:  # with `backend`, each rank starts inside a process group, with its own device selected
+        spawnsafe.spawn(train, nprocs=RANKS, backend="auto" if device == "cuda" else "gloo")
     print(f"loss went from {losses[:, 0].mean():.2f} to {losses[:, -10:].mean():.2f}")
     print(f"the ranks' weights are {'equal' if torch.equal(*final_weights) else 'DIFFERENT'}")
 
