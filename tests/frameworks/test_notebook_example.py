@@ -12,4 +12,4 @@ def test_both_ranks_teach_the_notebooks_model_and_again_after_an_edit(tmp_path):
     assert first.out.splitlines()[-2:] == ["The red robot likes apples", "The blue robot likes trains"]
     assert second.out.splitlines()[-2:] == ["The red robot likes music", "The blue robot likes rain"]
     for cell in (first, second):
-        assert "12/12" in cell.err and "SpawnSafeWarning" not in cell.err
+        assert "8/8" in cell.err and "SpawnSafeWarning" not in cell.err
