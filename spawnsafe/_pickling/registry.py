@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe import _plugins
+from spawnsafe._pickling import hosts
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction
 from spawnsafe._pickling.inspection import namespace_of
 
@@ -56,8 +57,10 @@ def register_fork_rule(cls: type, rule: Callable[[Any], AcrossFork | None]) -> N
 
 def find(cls: type, converter: Converter, built_in: Conversion | None = None) -> Conversion | None:
     """Return the way to send instances of a class: what is registered for it, and then `built_in`."""
-    if not converter.conversions and converter.destination.is_child:  # the first class of this pass
-        _send_user_reducers(converter)
+    if not converter.conversions:  # the first class of this pass
+        hosts.activate_hosts()
+        if converter.destination.is_child:
+            _send_user_reducers(converter)
     _activate(cls)
     reducers = (*_matching(cls, _user_reducers), *_matching(cls, _plugin_reducers))
     chain: list[Conversion] = [functools.partial(_use_reducer, reducer) for reducer in reducers]

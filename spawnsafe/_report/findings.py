@@ -14,6 +14,7 @@ from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.tracing_pickler import PickleFailure
 from spawnsafe._report import advice, blame, errors, paths, sizes, text
 from spawnsafe._report.report import Finding, PreflightError, Report, preflight_error
+from spawnsafe._tracebacks import drop_own_frames
 
 # Paths need the tracing pickler, which is slow. A launch that will run pays for them only up to this size of stream.
 _LARGEST_TO_TRACE = 4 << 20
@@ -61,7 +62,7 @@ def refusal(
     refused = preflight_error(report, (*map(type, originals), *shortages))
     if originals:
         errors.copy_attributes(originals[0], refused)
-        refused.__cause__ = next(iter([cause] if cause is not None else report._errors), None)
+        refused.__cause__ = cause if cause is not None else next(map(drop_own_frames, report._errors), None)
     report._errors = []  # their tracebacks hold the arguments, which a kept report must not keep alive
     return refused
 

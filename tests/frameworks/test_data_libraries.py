@@ -199,6 +199,51 @@ def test_lmdb_that_the_scripts_import_has_opened(programs):
     )
 
 
+def test_one_dataset_reaches_the_workers_of_a_rank(programs):
+    write_lmdb("store")
+    programs.script(
+        """
+        import gzip, mmap, os, sqlite3
+        import h5py, lmdb, numpy as np, spawnsafe
+        from torch.utils.data import DataLoader, Dataset
+
+        class Everything(Dataset):
+            def __init__(self):
+                self.numbers, self.file = h5py.File("numbers.h5")["x"], h5py.File("numbers.h5")
+                store = lmdb.open("store", readonly=True, max_dbs=2)
+                self.words = store.begin(store.open_db(b"first"))
+                self.labels = sqlite3.connect("file:labels.db?mode=ro", uri=True)
+                self.tokens, self.lines = np.load("tokens.npy", mmap_mode="r")[::-1], gzip.open("lines.gz", "rt")
+                next(self.lines)
+                with open("labels.db", "rb") as file:
+                    blob = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.head, self.owner = lambda: blob[:3], spawnsafe.per_process(lambda: [os.getpid()])
+
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                numbers = [self.numbers[0], self.file["x"][1], GUARDED["x"][2], self.tokens[0]]
+                words = [self.words.get(b"key"), *self.labels.execute("select * from labels").fetchone(), self.head()]
+                return [*map(int, numbers), *words, next(self.lines), self.owner[0] == os.getpid()]
+
+        def work(rank, dataset):
+            return *DataLoader(dataset, batch_size=None, num_workers=1), dataset[0]
+
+        if __name__ == "__main__":
+            with h5py.File("numbers.h5", "w") as written, gzip.open("lines.gz", "wb") as lines:
+                written["x"] = [1, 2, 3]
+                lines.write(b"head\\nrow")
+            sqlite3.connect("labels.db").executescript("create table labels as select 'fox'").connection.close()
+            np.save("tokens.npy", np.arange(100_000))
+            dataset, GUARDED = Everything(), h5py.File("numbers.h5")
+            os.mkdir("elsewhere"), os.chdir("elsewhere")
+            (seen,) = spawnsafe.run(work, (dataset,), fork="never")
+            assert seen == ([1, 2, 3, 99_999, b"first", "fox", b"SQL", "row", True],) * 2, seen
+        """
+    )
+
+
 def test_arrow():
     import pyarrow as pa
     import pyarrow.parquet as pq
