@@ -28,8 +28,11 @@ _EXPANDED = dict.fromkeys(("system", "getoutput", "run_line_magic"), _IN_BRACES_
 _MAGICS_THAT_TAKE_CODE = ("time", "timeit", "prun")
 
 
-def own_shell() -> Any:
-    """Return this process's shell. A new one keeps no history, and leaves `__main__` and the prompt alone."""
+def own_shell(class_name: str) -> Any:
+    """Return this process's shell. A new one keeps no history, and leaves `__main__` and the prompt alone.
+
+    Its class has the name of the parent's, by which code tells whether it runs in a notebook.
+    """
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
@@ -37,14 +40,14 @@ def own_shell() -> Any:
         return InteractiveShell.instance()
     # `sys.ps1` would tell libraries that this process is interactive, and there is no event loop for a GUI.
     skipped = ("init_sys_modules", "init_prompts", "init_virtualenv", "enable_gui")
-    cls: Any = type("ChildShell", (InteractiveShell,), dict.fromkeys(skipped, _do_nothing))
+    cls: Any = type(class_name, (InteractiveShell,), dict.fromkeys(skipped, _do_nothing))
     shell = cls.instance(config=Config(HistoryManager={"enabled": False}))
     shell.user_module = sys.modules["__main__"]
     shell.user_ns = vars(shell.user_module)
     return shell
 
 
-def connect_to_notebook(send: SendMessage) -> None:
+def connect_to_notebook(class_name: str, send: SendMessage) -> None:
     """Send what this process displays, and its widgets' updates, to the parent."""
 
     def publish(data: Any, metadata: Any = None, *, transient: Any = None, update: bool = False, **_: Any) -> None:
@@ -56,7 +59,7 @@ def connect_to_notebook(send: SendMessage) -> None:
         content = {"comm_id": comm.comm_id, "data": data or {}, **keys}
         send((kind, {"content": content, "metadata": metadata, "buffers": list(map(bytes, buffers or ()))}))
 
-    publisher = own_shell().display_pub
+    publisher = own_shell(class_name).display_pub
     publisher.publish, publisher.clear_output = publish, lambda wait=False: send(("clear_output", {"wait": wait}))
     with contextlib.suppress(ImportError):  # before ipykernel 6.18, widgets need the kernel itself
         for cls in importlib.import_module("comm.base_comm").BaseComm.__subclasses__():
@@ -67,7 +70,7 @@ def _do_nothing(*args: Any) -> None: ...
 
 
 def _shell(shell: Any, converter: Converter) -> Reduction:
-    return NotImplemented if converter.destination.outlives_process else (own_shell, ())
+    return NotImplemented if converter.destination.outlives_process else (own_shell, (type(shell).__name__,))
 
 
 def _exit(autocall: Any, converter: Converter) -> Reduction:

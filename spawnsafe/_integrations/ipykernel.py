@@ -28,7 +28,8 @@ def _find_notebook() -> output.Notebook | None:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if not hasattr(getattr(shell, "kernel", None), "iopub_socket"):
         return None
-    return output.Notebook(_write, functools.partial(_show, shell), _set_up_rank)
+    set_up_rank = functools.partial(_set_up_rank, type(shell).__name__)
+    return output.Notebook(_write, functools.partial(_show, shell), set_up_rank)
 
 
 def _write(name: str, text: str) -> None:
@@ -50,11 +51,11 @@ def _show(shell: Any, message: tuple[str, dict[str, Any]]) -> None:
         shell.kernel.session.send(shell.kernel.iopub_socket, kind, parent=shell.parent_header, **arguments)
 
 
-def _set_up_rank(send: output.SendMessage) -> None:
-    """Give the rank the names that IPython adds to Python, and a shell as soon as anything imports IPython."""
+def _set_up_rank(class_name: str, send: output.SendMessage) -> None:
+    """Give the rank the built-in `display`, and a shell as soon as anything imports IPython."""
 
-    def start_shell() -> Any:
-        return importlib.import_module(_SHELL).connect_to_notebook(send)
+    def start_shell() -> None:
+        importlib.import_module(_SHELL).connect_to_notebook(class_name, send)
 
     def display(*objects: Any, **options: Any) -> Any:
         return importlib.import_module("IPython.display").display(*objects, **options)

@@ -65,7 +65,7 @@ def use_the_shell(rank):
     lines = !echo captured
     %time total = EXTRA + 2
     assert not hasattr(sys, "ps1")
-    return list(lines), get_ipython() is not None
+    return list(lines), type(get_ipython()).__name__
 
 print(spawnsafe.run(use_the_shell, fork="never"))
 """,
@@ -164,7 +164,8 @@ def test_output_arrives_while_the_rank_runs(cells):
 
 def test_commands_and_magics_see_local_and_global_names(cells):
     out = cells["shell"].out
-    assert "local0 global UNSENDABLE" in out and "Wall time" in out and "[(['captured'], True)]" in out
+    assert "local0 global UNSENDABLE" in out and "Wall time" in out
+    assert "[(['captured'], 'ZMQInteractiveShell')]" in out
 
 
 def test_exit_ends_the_rank_with_its_code(cells):
