@@ -1,4 +1,4 @@
-"""One measurement, in a parent of its own: `one_figure.py LAUNCHER WORK SIZE RANKS`. Prints it as JSON."""
+"""Measures a launch, in a parent of its own: `one_launch.py LAUNCHER WORK SIZE RANKS`. Prints JSON."""
 
 import json
 import os
@@ -11,6 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
+
+if sys.argv[2:3] == ["frameworks"]:
+    from lightning import LightningModule  # noqa: F401
+    from transformers import Trainer  # noqa: F401
 
 
 class Record:
@@ -25,8 +29,16 @@ def chain(length: int) -> Record | None:
     return last
 
 
+def memmap(size: int) -> np.ndarray:
+    with open("map", "wb") as file:
+        file.truncate(size)
+    return np.memmap("map", mode="r")
+
+
 WORK: dict[str, Callable[[int], Any]] = {
     "nothing": lambda size: None,
+    "frameworks": lambda size: None,
+    "memmap": memmap,
     "bytes": lambda size: np.ones(size, np.uint8),
     "objects": lambda size: [Record(number) for number in range(size)],
     "depth": chain,
@@ -39,8 +51,8 @@ def in_rank(rank: int, ranks: int, data: Any) -> None:
     """Note the time of arrival. Then, once all are here and have read their data, note the memory in use."""
     Path(f"arrived-{rank}").write_text(str(time.monotonic()))
     wait_for("arrived", ranks)
-    if isinstance(data, np.ndarray):
-        data[::4096].sum()
+    if isinstance(data, np.ndarray):  # all of an array, and the first 4 MB of a map
+        data[: 4 << 20 if isinstance(data, np.memmap) else None : 4096].sum()
     Path(f"read-{rank}").touch()
     wait_for("read", ranks)
     Path(f"memory-{rank}").write_text(str(proportional_memory()))
@@ -73,16 +85,17 @@ def launch(launcher: str, args: tuple[Any, ...], ranks: int) -> None:
     else:
         import spawnsafe
 
-        spawnsafe.spawn(in_rank, args, ranks, warm=launcher.startswith("warm"), fork="never")
+        inherit = launcher.endswith("inherit") or None
+        spawnsafe.spawn(in_rank, args, ranks, warm=launcher.startswith("warm"), inherit=inherit, fork="never")
 
 
 def measure_launch(launcher: str, work: str, size: int, ranks: int) -> dict[str, float]:
     if work == "tensors":
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     data = WORK[work](size)
-    for _ in range(2 if launcher == "warm-again" else 1):
-        for name in os.listdir():
-            os.unlink(name)
+    for _ in range(2 if launcher.startswith("warm-again") else 1):
+        for path in Path().glob("*-*"):
+            path.unlink()
         start, cpu = time.monotonic(), time.process_time()
         launch(launcher, (ranks, data), ranks)
     noted = {topic: [float(path.read_text()) for path in Path().glob(f"{topic}-*")] for topic in ("arrived", "memory")}
@@ -94,16 +107,6 @@ def measure_launch(launcher: str, work: str, size: int, ranks: int) -> dict[str,
     }
 
 
-def measure_epoch(batches: int) -> dict[str, float]:
-    """Spawned workers, so that the time includes their start as well as every batch that they send."""
-    data = torch.utils.data.TensorDataset(torch.randn(32 * batches, 256), torch.zeros(32 * batches))
-    start = time.monotonic()
-    for _ in torch.utils.data.DataLoader(data, 32, num_workers=2, multiprocessing_context="spawn"):
-        pass
-    return {"time": time.monotonic() - start}
-
-
 if __name__ == "__main__":
     launcher, work, size, ranks = sys.argv[1:]
-    figure = measure_epoch(int(size)) if work == "epoch" else measure_launch(launcher, work, int(size), int(ranks))
-    print(json.dumps(figure))
+    print(json.dumps(measure_launch(launcher, work, int(size), int(ranks))))

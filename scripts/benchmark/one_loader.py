@@ -1,0 +1,95 @@
+"""Measures a DataLoader, in a parent of its own: `one_loader.py METHOD WORK SIZE WORKERS`. Prints JSON."""
+
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+# The array grows with the paths: 200,000 of them come with 256 MB.
+BYTES_PER_PATH = 1280
+
+
+class Images(Dataset[Any]):
+    """Each worker's first item reads one row. Its second reads the whole dataset, as an epoch would."""
+
+    def __init__(self, size: int, workers: int) -> None:
+        self.paths = [f"/data/train/class{number % 1000:04}/image{number:08}.jpg" for number in range(size)]
+        self.rows = np.ones((size, BYTES_PER_PATH), np.uint8)
+        self.workers, self.first_batches_are_in = workers, multiprocessing.RawValue("b")
+
+    def __len__(self) -> int:
+        return 2 * self.workers
+
+    def __getitem__(self, index: int) -> Any:
+        if index >= self.workers:
+            while not self.first_batches_are_in.value:
+                time.sleep(0.02)
+            sum(map(len, self.paths)), self.rows[:, 0].sum()
+        return os.getpid(), self.paths[index], torch.tensor(self.rows[index])
+
+
+def context(method: str) -> Any:
+    if method == "context":
+        import spawnsafe
+
+        return spawnsafe.get_context()
+    if method == "forkserver":
+        multiprocessing.set_forkserver_preload(["torch"])
+    return multiprocessing.get_context(method if method in ("fork", "forkserver") else "spawn")
+
+
+def memory_of_children() -> int:
+    """Add up the PSS of the workers and of all that serves them. Only Linux has that figure."""
+    return sum(getattr(child.memory_full_info(), "pss", 0) for child in psutil.Process().children(recursive=True))
+
+
+def measure_starts(method: str, size: int, workers: int, with_training: bool) -> dict[str, float]:
+    """Run at least two epochs, and up to ten if they are quick. `with_training` makes each last, as real ones do."""
+    data = Images(size, workers)
+    loader = DataLoader(data, num_workers=workers, multiprocessing_context=context(method))
+    starts: list[float] = []
+    ends = []
+    while len(starts) < 2 or (len(starts) < 10 and sum(starts[1:]) < 3 and not with_training):
+        data.first_batches_are_in.value, began = False, time.monotonic()
+        batches = iter(loader)
+        pids = {next(batches)[0].item() for _ in range(workers)}
+        starts.append(time.monotonic() - began)
+        assert len(pids) == workers
+        data.first_batches_are_in.value = True
+        for _ in range(workers):
+            next(batches)
+        memory = memory_of_children()
+        if with_training and method == "context" and len(starts) == 1:  # stock does nothing in that time
+            time.sleep(2 + 1.5 * starts[0])
+        began = time.monotonic()
+        assert not list(batches)
+        ends.append(time.monotonic() - began)
+    return {
+        "first": starts[0],
+        "later": statistics.median(starts[1:]),
+        "end": statistics.median(ends),
+        "memory": memory,
+    }
+
+
+def measure_rate(method: str, batches: int, workers: int) -> dict[str, float]:
+    data = TensorDataset(torch.randn(32 * batches, 256), torch.zeros(32 * batches))
+    loader = DataLoader(data, 32, num_workers=workers, multiprocessing_context=context(method))
+    arrivals = [time.monotonic() for _ in loader][batches // 10 :]
+    return {"rate": (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])}
+
+
+if __name__ == "__main__":
+    method, work, size, workers = *sys.argv[1:3], *map(int, sys.argv[3:])
+    if work == "rate":
+        print(json.dumps(measure_rate(method, size, workers)))
+    else:
+        print(json.dumps(measure_starts(method, size, workers, work == "training")))
