@@ -147,6 +147,13 @@ def run_as_spawned_child(load_process: Callable[[], Any], parent_sentinel: int, 
     return process._bootstrap(parent_sentinel)
 
 
+def drop_current_call() -> None:
+    """Let go of the target and the arguments of this process, once it has run."""
+    from multiprocessing import current_process
+
+    vars(current_process()).update(_target=None, _args=(), _kwargs={})
+
+
 def tracker_descriptor() -> int | None:
     from multiprocessing import resource_tracker
 
@@ -200,5 +207,9 @@ def script_globals() -> dict[str, Any]:
 
 
 def _other_holder(copy: dict[str, Any]) -> dict[str, Any] | None:
-    holders = (h for h in gc.get_referrers(copy["__file__"]) if type(h) is dict and h is not copy)
-    return next((h for h in holders if h.get("__name__") == "__mp_main__"), None)
+    others = (h for h in gc.get_referrers(copy["__file__"]) if type(h) is dict and h is not copy)
+    holders = [h for h in others if h.get("__name__") == "__mp_main__"]
+    if len(holders) > 1:  # a kept traceback keeps multiprocessing's own copy alive too, but no function runs on that
+        used = {id(f.__globals__) for f in gc.get_referrers(*holders) if type(f) is types.FunctionType}
+        holders = [h for h in holders if id(h) in used]
+    return next(iter(holders), None)

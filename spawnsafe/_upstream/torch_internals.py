@@ -135,3 +135,9 @@ def custom_backend_name() -> str:
     import torch
 
     return torch._C._get_privateuse1_backend_name()
+
+
+def drop_worker_info() -> None:
+    """Let go of the dataset in a DataLoader worker that has finished."""
+    if (worker := sys.modules.get("torch.utils.data._utils.worker")) is not None:
+        vars(worker)["_worker_info"] = None

@@ -42,13 +42,13 @@ class Importer:
         sys.meta_path.remove(hook)
         self.set_variables.update(os.environ.items() - before.items())
         self.record.modules.update(names, sys.modules)
+        importlib.invalidate_caches()  # a child must see the files that are there when it starts
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         return self.record
 
     def finish(self) -> None:
         """Complete the imports in a child that has been given its Process."""
-        importlib.invalidate_caches()
         if self._backends and "torch" in sys.modules:
             bootstrap.before_script.append(self._load_backends)
 

@@ -63,6 +63,11 @@ class UnseededGenerators:
                     self._numpy.append(obj)
 
     def reseed(self) -> None:
+        """Give a forked child its own streams: these, NumPy's and torch's. `random` sees to its own."""
+        if "torch" in sys.modules:
+            sys.modules["torch"].default_generator.seed()
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
         for generator in self._python.values():
             generator.seed()
         for bit_generator in self._numpy:

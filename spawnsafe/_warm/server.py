@@ -19,7 +19,7 @@ from typing import NamedTuple, NoReturn
 
 from spawnsafe._fork import child, process
 from spawnsafe._platform import linux, running_child, system
-from spawnsafe._upstream import mp_internals, python_internals
+from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 from spawnsafe._warm import idle
 from spawnsafe._warm.importer import Importer
 
@@ -75,6 +75,7 @@ def _next_request(link: Connection, parent: int) -> ImportRequest | ForkRequest 
 
 def _fork_children(request: ForkRequest) -> Connection:
     """Run the middle process. This returns only in the children, with each one's link to the parent."""
+    python_internals.disown_finalizers()
     children: list[tuple[int, Connection]] = []
     with contextlib.suppress(EOFError, OSError):
         for _ in range(request.children):
@@ -91,10 +92,26 @@ def _fork_children(request: ForkRequest) -> Connection:
 
 
 def _run_child(link: Connection, request: ForkRequest, importer: Importer) -> NoReturn:
-    python_internals.disown_finalizers()
-    child.reseed()
     importer.generators.reseed()
     linux.block_interrupts(False)
     # The link stays open, so that each side learns of the other's end.
     load = functools.partial(idle.wait_for_process, link, importer)
-    sys.exit(mp_internals.run_as_spawned_child(load, os.dup(link.fileno()), request.tracker.fd))
+    code = mp_internals.run_as_spawned_child(load, os.dup(link.fileno()), request.tracker.fd)
+    if request.for_ranks:
+        sys.exit(code)
+    _exit_quickly(code, importer.record.modules)
+
+
+def _exit_quickly(code: int, preloaded: set[str]) -> NoReturn:
+    """Finalize this child's own objects, but not the libraries', which would take ten times as long as its start."""
+    try:
+        python_internals.run_exit_handlers()
+        mp_internals.drop_current_call()
+        torch_internals.drop_worker_info()
+        for name in [*(sys.modules.keys() - preloaded), "__main__"]:
+            sys.modules.pop(name, None)
+        gc.collect()
+        child.close_own_files()
+        linux.flush_native_output()
+    finally:
+        os._exit(code & 0xFF)
