@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # The instances of each of these classes share one dictionary, which says how many processes there are.
 _STATES = ("AcceleratorState", "GradientState", "PartialState")
+_PREPARED = "_is_accelerate_prepared"
 _ELASTIC = "torch.distributed.launcher.api"
 # What `notebook_launcher` must name for the switch below to work.
 _NAMES = {"AcceleratorState", "_shared_state", "are_libraries_initialized", "test_launch", _ELASTIC, "elastic_launch"}
@@ -36,7 +38,7 @@ def patch(patches: Patches, module: types.ModuleType) -> None:
 
 
 def _notebook_launcher(stock: Any, /, **arguments: Any) -> Any:
-    would_refuse = _shared_state("AcceleratorState") or "bitsandbytes" in sys.modules
+    would_refuse = sys.modules["accelerate.state"].AcceleratorState._shared_state or "bitsandbytes" in sys.modules
     if arguments.get("num_processes") in (None, 1) or not (would_refuse or fork_substitute.fork_would_fail()):
         return stock(**arguments)
     from unittest import mock
@@ -56,33 +58,35 @@ def _notebook_launcher(stock: Any, /, **arguments: Any) -> Any:
 def _spawning(elastic_launch: Any, config: Any, entrypoint: Callable[..., Any]) -> Callable[..., Any]:
     """Change the start method in the config, because elastic makes its queues for that method before it launches."""
     config.start_method = "spawn"
-    start: Any = functools.partial(_run_rank, entrypoint)
-    start.__name__ = start.__qualname__ = getattr(entrypoint, "__name__", type(entrypoint).__name__)
 
     def launch(*args: Any) -> Any:
-        with fork_substitute.spawning_as_fork():
-            return elastic_launch(config, start)(*args)
+        with fork_substitute.spawning_as_fork(), _trial_hidden():
+            return elastic_launch(config, entrypoint)(*args)
 
     return launch
 
 
-def _run_rank(function: Callable[..., Any], *args: Any) -> Any:
-    """Undo what a trial in the parent has left, and call the user's function."""
-    for name in _STATES:  # a rank has the parent's only after the fork fallback
-        _shared_state(name).clear()
+@contextlib.contextmanager
+def _trial_hidden() -> Iterator[None]:
+    """Keep from the ranks, spawned or forked, what a trial in this process has left."""
+    from accelerate import data_loader, state
+
+    kinds = (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.DataLoader, data_loader.DataLoaderStateMixin)
+    objects = [vars(obj) for obj in gc.get_objects() if issubclass(type(obj), kinds)]
     # `prepare` returns a marked object as it is, so each rank would train alone, on all of the data.
-    for obj in gc.get_objects():
-        if issubclass(type(obj), (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.DataLoader)):
-            vars(obj).pop("_is_accelerate_prepared", None)
-    return function(*args)
-
-
-def _shared_state(name: str) -> dict[str, Any]:
-    return getattr(sys.modules.get("accelerate.state"), name)._shared_state if "accelerate" in sys.modules else {}
+    hidden = [(fields, {_PREPARED: fields.pop(_PREPARED)}) for fields in objects if _PREPARED in fields]
+    for shared in (getattr(state, name)._shared_state for name in _STATES):
+        hidden.append((shared, dict(shared)))
+        shared.clear()
+    try:
+        yield
+    finally:
+        for fields, values in hidden:
+            fields.update(values)
 
 
 def _state(state: Any, converter: Converter) -> Reduction:
-    """Send a view of the rank's own state. A copy of the parent's would tell each rank that it is alone."""
+    """Send a view of the rank's own state. A copy would stay empty when the rank makes its Accelerator."""
     return (_own_state, (type(state),)) if in_place_of_fork.get() else NotImplemented
 
 

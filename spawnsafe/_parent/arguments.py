@@ -13,13 +13,11 @@ from typing import Any
 from spawnsafe import _options
 from spawnsafe._ipc.protocol import Job
 from spawnsafe._parent.errors import WrongCall
-from spawnsafe._pickling.hosts import activate_hosts
 from spawnsafe._pickling.inspection import definer
 
 
 def job(launcher: str, fn: Any, args: Any, kwargs: Any) -> Job:
     """Check that `fn(rank, *args, **kwargs)` can be called, as far as that is certain."""
-    activate_hosts()
     if not callable(fn) and not _may_load_as_anything(fn):
         raise WrongCall(
             f"fn must be callable, but it is {_type_of(fn)}. Pass the function itself, without calling it:\n"

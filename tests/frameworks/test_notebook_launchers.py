@@ -49,6 +49,8 @@ def launch(function, *args):
     "fresh": "launch(train, 'rank')",
     "trial": "train('trial')",
     "after a trial": "launch(train, 'rank')\nprint('parent', model.weight.item(), Accelerator(cpu=True).num_processes)",
+    "prepared in a cell": "loader = Accelerator(cpu=True).prepare(loader)\nlaunch(train, 'rank')",
+    "fork fallback": "launch(lambda _: train('rank'), (number for number in []))",
     "global accelerator": "accelerator = Accelerator(cpu=True)\nlaunch(lambda: print(accelerator.num_processes))",
     "uninstalled": "import spawnsafe\nspawnsafe.uninstall()\nlaunch(train, 'rank')",
     "cuda": """
@@ -103,9 +105,11 @@ def lines(cell):
 
 
 def test_accelerate_forks_until_it_would_refuse_or_fail(tmp_path):
-    cells = run_cells(tmp_path, ACCELERATE, SPAWNSAFE="1", SPAWNSAFE_FORK="never", OMP_NUM_THREADS="1")
+    cells = run_cells(tmp_path, ACCELERATE, SPAWNSAFE="1", OMP_NUM_THREADS="1")
     assert lines(cells["fresh"]) == ["rank forked -2.0 torch.float64"] * 2
     assert lines(cells["after a trial"]) == ["rank spawned -2.0 torch.float64"] * 2 + ["parent -4.0 1"]
+    assert lines(cells["prepared in a cell"]) == ["rank spawned -2.0 torch.float64"] * 2
+    assert lines(cells["fork fallback"]) == ["rank forked -2.0 torch.float64"] * 2
     assert "has no attribute `num_processes`" in cells["global accelerator"].traceback
     assert "Restart your notebook" in cells["uninstalled"].traceback
     assert lines(cells["cuda"]) == ["spawned"] * 2
