@@ -1,114 +1,176 @@
-"""`save`, and the rescue of a `torch.save` that would fail."""
+"""`save`, and the rescue of a `torch.save` that would fail.
+
+A save has two steps. First the object is pickled in memory, so that a failure harms no file. Then torch writes that
+pickle and its storages. However many attempts the first step takes, each object's hooks are asked once.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import os
 import pickle
-import shutil
 import types
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
-from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import Call, Destination, labelled
+from spawnsafe import _portable, _rebuild, _whole_file
+from spawnsafe._pickling.converter import Call, Converter, Destination, PersistentId, Reduction, labelled
 from spawnsafe._pickling.main_script import reimportable
-from spawnsafe._pickling.pack import Packer, Payload
+from spawnsafe._pickling.pack import Packer, can_overflow_stack
 from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._pickling.reducers import find_conversion, find_own_hook
 from spawnsafe._report import findings
-from spawnsafe._report.report import PreflightError, Report, warn
+from spawnsafe._report.report import Report, warn
+
+# torch's `persistent_id` takes none of these, and asking it is most of the time that a large plain object costs.
+_PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None), tuple, list, dict})
+Save = Callable[..., None]
+
+
+class _Pickled(NamedTuple):
+    """An object's pickle, and what torch stores beside it, in the order in which torch has numbered them."""
+
+    data: bytes
+    stored: list[Any]
 
 
 def save(obj: object, f: Any) -> None:
-    if not isinstance(f, str | os.PathLike) and not hasattr(f, "write"):
+    if not _is_path(f) and not hasattr(f, "write"):
         raise TypeError(f"save() writes to a path or a binary file object, not to {type(f).__name__}")
-    # A dry pass: nothing is written unless it can all be, and a plain object stays a plain file.
-    converted = _pack(obj, ReceiverImports(reimportable(or_unguarded=True)), _skip_storage).notes
-    plain = not converted and plain_pickle_accepts(obj)
-    with _whole_or_not_at_all(f) as file:
-        torch.save(obj, file, pickle_module=pickle if plain else _CONVERTING)
+    with _hook_answers() as answers:
+        imports = ReceiverImports(reimportable(or_unguarded=True))
+        checker = Converter(Destination.FILE, imports, find_conversion, reductions=answers)
+        pickled = None
+        if not can_overflow_stack():
+            with contextlib.suppress(Exception):
+                pickled = _pickle(torch.save, functools.partial(_dump_plain, obj, answers, checker))
+        pickled = pickled or _pickle(torch.save, functools.partial(_dump_converted, obj, answers, None))
+    _write_whole(torch.save, pickled, f)
 
 
-def save_or_rescue(stock: Callable[..., None], obj: object, f: Any, options: dict[str, Any]) -> None:
-    """`torch.save` under the opt-in. It is tried dry, because a real failure has already ruined the file."""
-    if plain_pickle_accepts(obj, options.get("pickle_protocol", torch.serialization.DEFAULT_PROTOCOL)):
-        return stock(obj, f, **options)
-    _pack(obj, ReceiverImports(None), _skip_storage)
-    with _whole_or_not_at_all(f) as file:
-        stock(obj, file, **{**options, "pickle_module": _CONVERTING})
+def save_or_rescue(stock: Save, obj: object, f: Any, options: dict[str, Any]) -> None:
+    """Stand in for `torch.save`. What works there gives the same file, and what fails to pickle is converted."""
+    if not (_whole_file.is_writable(f) if _is_path(f) else hasattr(f, "write")):
+        return stock(obj, f, **options)  # torch raises before it asks any object for its state
+    save = functools.partial(stock, **options)
+    with _hook_answers() as answers:
+        try:
+            pickled, is_rescued = _pickle(save, functools.partial(_dump_plain, obj, answers, None)), False
+        except Exception as error:
+            pickled, is_rescued = _pickle(save, functools.partial(_dump_converted, obj, answers, error)), True
+    if not is_rescued:
+        return _write(save, pickled, f)
+    _write_whole(save, pickled, f)
     return warn(Report(warnings=[findings.finding_without_path("needs-spawnsafe", "torch.save")]))
 
 
-def plain_pickle_accepts(obj: object, protocol: int = torch.serialization.DEFAULT_PROTOCOL) -> bool:
-    try:
-        _DryPickler(types.SimpleNamespace(write=id), protocol).dump(obj)
-    except Exception:
-        return False
-    return True
-
-
-def _skip_storage(obj: object) -> str | None:
-    return "storage" if issubclass(type(obj), torch.TypedStorage | torch.UntypedStorage) else None
-
-
-class _DryPickler(pickle.Pickler):
-    persistent_id = staticmethod(_skip_storage)
-
-
-def _pack(obj: object, receiver: ReceiverImports, persistent_id: Callable[[Any], Any] | None) -> Payload:
-    root = Call(_rebuild.last, Call(_rebuild.check_format, _rebuild.FORMAT), labelled("obj", obj))
-    payload = Packer(root, Destination.FILE, receiver, persistent_id=persistent_id).pack()
-    if payload.culprits:
-        raise PreflightError(findings.describe(payload))
-    return payload
-
-
-class _ConvertingPickler:
-    """What torch subclasses to add its `persistent_id`."""
-
-    persistent_id: Callable[[Any], Any]
-
-    def __init__(self, file: IO[bytes], protocol: int) -> None:
-        self._file = file
-
-    def dump(self, obj: object) -> None:
-        # The script's own classes go by value, since the reader may be another program. One that has them uses its own.
-        self._file.write(_pack(obj, ReceiverImports(None), self.persistent_id).stream.getbuffer())
-
-
-_CONVERTING = types.SimpleNamespace(__name__="spawnsafe", Pickler=_ConvertingPickler, dump=pickle.dump)
+def _is_path(f: Any) -> bool:
+    return isinstance(f, str | os.PathLike)
 
 
 @contextlib.contextmanager
-def _whole_or_not_at_all(f: Any) -> Iterator[IO[bytes]]:
-    if not isinstance(f, str | os.PathLike):
-        yield f
-        return
-    path = os.path.realpath(f)  # write through a link, as torch does
-    if os.path.exists(f) and not os.path.isfile(f):  # a device or a pipe can't be replaced
-        with open(f, "wb") as file:
-            yield file
-        return
-    folder = os.path.dirname(path)
-    if not os.path.isdir(folder):
-        raise FileNotFoundError(f"can't save {os.fspath(f)!r}: the folder {folder!r} does not exist")
-    draft = os.path.join(folder, f".spawnsafe-{os.urandom(6).hex()}.tmp")
+def _hook_answers() -> Iterator[dict[Any, Any]]:
+    """Give the attempts of one save, and each `portable` callable in them, one record of what hooks returned."""
+    answers: dict[Any, Any] = {}
+    token = _portable.hook_answers.set(answers)
     try:
-        with open(draft, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        # torch's writer answers a full disk with an error about positions, on top of the real one.
-        if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        if isinstance(error, OSError) and error.filename == draft:  # which the user has never heard of
-            raise OSError(error.errno, error.strerror, os.fspath(f)) from None
-        raise
+        yield answers
+    finally:
+        _portable.hook_answers.reset(token)
+        answers.clear()  # an error in it would keep the objects alive in a cycle
+
+
+def _dump_plain(
+    obj: object, answers: dict[Any, Any], checker: Converter | None, protocol: int, persistent_id: PersistentId
+) -> bytes:
+    """Pickle as torch does. With a `checker`, raise as soon as an object needs a conversion."""
+    converter = Converter(Destination.FILE, ReceiverImports.with_all_names(), find_own_hook, reductions=answers)
+    converter.protocol = protocol
+
+    def check_and_reduce(value: Any) -> Reduction:
+        if checker is not None:
+            checker.reduce(value)
+            if checker.notes:
+                raise pickle.PicklingError("this object needs a conversion")
+        return converter.reduce(value)
+
+    _PlainPickler(stream := io.BytesIO(), protocol, persistent_id, check_and_reduce).dump(obj)
+    return stream.getvalue()
+
+
+class _PlainPickler(pickle.Pickler):
+    # This hides the base's descriptor, which is read-only in Python 3.13.0 and forgotten by `__init__` before that.
+    persistent_id: Any = None
+
+    def __init__(self, file: IO[bytes], protocol: int, persistent_id: PersistentId, reduce: Any) -> None:
+        self.persistent_id, self.reducer_override = persistent_id, reduce  # type: ignore[method-assign]
+        super().__init__(file, protocol)
+
+
+def _dump_converted(
+    obj: object, answers: dict[Any, Any], stock_error: Exception | None, protocol: int, persistent_id: PersistentId
+) -> bytes:
+    root = Call(_rebuild.last, Call(_rebuild.check_format, _rebuild.FORMAT), labelled("obj", obj))
+    # The script's own classes go by value, since the reader may be another program. One that has them uses its own.
+    packer = Packer(root, Destination.FILE, ReceiverImports(None), persistent_id=persistent_id, reductions=answers)
+    payload = packer.pack()
+    if payload.culprits:
+        raise findings.refusal(payload, like=stock_error)
+    return payload.stream.getvalue()
+
+
+class _Finished(Exception):
+    """Stops `torch.save` once the object is pickled, before any storage is written."""
+
+
+def _pickle(save: Save, dump: Callable[[int, PersistentId], bytes]) -> _Pickled:
+    """Run `dump(protocol, persistent_id)` with the arguments that torch gives its pickler."""
+    stored: list[Any] = []
+    results: list[bytes] = []
+
+    def dump_and_stop(file: IO[bytes], protocol: int, persistent_id: PersistentId) -> None:
+        def record(value: Any) -> Any:
+            reference = None if type(value) in _PLAIN_TYPES else persistent_id(value)
+            if reference is not None:
+                stored.append(value)
+            return reference
+
+        results.append(dump(protocol, record))
+        raise _Finished
+
+    with contextlib.suppress(_Finished):
+        save(dump_and_stop, io.BytesIO(), pickle_module=_MODULE)
+    return _Pickled(results[0], stored)
+
+
+def _write(save: Save, pickled: _Pickled, f: Any) -> None:
+    def replay(file: IO[bytes], protocol: int, persistent_id: PersistentId) -> None:
+        for value in pickled.stored:
+            persistent_id(value)
+        file.write(pickled.data)
+
+    save(replay, f, pickle_module=_MODULE)
+
+
+def _write_whole(save: Save, pickled: _Pickled, f: Any) -> None:
+    with _whole_file.writing(f) if _is_path(f) else contextlib.nullcontext(f) as file:
+        _write(save, pickled, file)
+
+
+class _Pickler:
+    """What torch subclasses. The object that it is given to save is a function that does the pickling."""
+
+    persistent_id: PersistentId  # torch adds this
+
+    def __init__(self, file: IO[bytes], protocol: int) -> None:
+        self._file, self._protocol = file, protocol
+
+    def dump(self, obj: Callable[[IO[bytes], int, PersistentId], None]) -> None:
+        obj(self._file, self._protocol, self.persistent_id)
+
+
+_MODULE = types.SimpleNamespace(__name__="spawnsafe", Pickler=_Pickler, dump=pickle.dump)

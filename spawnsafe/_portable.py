@@ -6,6 +6,7 @@ import functools
 import pickle
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from spawnsafe import _rebuild
@@ -15,12 +16,15 @@ from spawnsafe._pickling.main_script import reimportable
 from spawnsafe._pickling.pack import Packer
 from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
-from spawnsafe._report.report import PreflightError, warn
+from spawnsafe._report.report import warn
 from spawnsafe._upstream import mp_internals
+
+# Set during a save, which may pickle a callable's objects twice: inside its own pickle, and then in a converted file.
+hook_answers: ContextVar[dict[Any, Any]] = ContextVar("hook_answers")
 
 
 class Portable:
-    """Pickles name this class, so its name and module are part of the saved format."""
+    """A callable that any pickler can send. Its name and module are part of the saved format."""
 
     __wrapped__: Callable[..., Any]
 
@@ -47,10 +51,10 @@ class Portable:
         # While a process starts, the reader is known to be a child, which imports the same script.
         receiver = ReceiverImports(reimportable() if mp_internals.is_spawning() else None)
         destination = Destination.NESTED if mp_internals.is_spawning() else Destination.BYTES
-        packer = Packer(labelled("fn", self), destination, receiver)
+        packer = Packer(labelled("fn", self), destination, receiver, reductions=hook_answers.get({}))
         payload = packer.pack()
         if payload.culprits:
-            raise PreflightError(findings.describe(payload))
+            raise findings.refusal(payload)
         warn(findings.describe_warnings(payload, packer))
         return pickle.loads, (payload.stream.getvalue(),)
 

@@ -14,26 +14,42 @@ import importlib.util
 import io
 import linecache
 import marshal
+import multiprocessing
 import os
 import pickle
 import queue
 import sys
 import threading
 import types
+import typing
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from spawnsafe._upstream import mp_internals, torch_internals
+from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 
-FORMAT = 1
+FORMAT = 2
 MAIN_NAMES = ("__main__", "__mp_main__")
 Home = types.ModuleType | dict[str, Any]
+# The global through which a namespace keeps its entry in `homes` alive.
+HOME_KEY = "__spawnsafe_home__"
+
+
+class _HomeEntry:
+    """Holds a home, because a dictionary can't be referred to weakly."""
+
+    def __init__(self, home: Home) -> None:
+        self.home = home
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # for another library's pickler that takes a whole namespace
+
 
 # What has travelled by value, under the token that it has in every process.
 classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 class_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-homes: dict[str, Home] = {}
+homes: weakref.WeakValueDictionary[str, _HomeEntry] = weakref.WeakValueDictionary()
+_lasting_homes: list[_HomeEntry] = []
 # The tokens that came from another process, and so are known there.
 arrived: set[str] = set()
 # A child that imports no script puts its empty `__main__` here, for the sender's to move into.
@@ -44,6 +60,9 @@ empty_main: list[types.ModuleType] = []
 _unfinished: dict[int, object] = {}
 # The globals that a sender has supplied, with the fingerprint of the value if it gave one.
 _provided: dict[tuple[int, str], int | None] = {}
+# For each class that came by value: its sender's process id, and the fingerprints of its attributes as last sent.
+_class_versions: weakref.WeakKeyDictionary[type, tuple[int, dict[str, tuple[int, ...]]]] = weakref.WeakKeyDictionary()
+_patching_hooks = threading.RLock()
 
 
 # --- The frame ---
@@ -93,19 +112,30 @@ def home(token: str | None, name: str, file: str | None, package: str | None) ->
 
     `file` is given when the sender had the module in `sys.modules`: one here from the same file is that module.
     """
-    if token in homes:
-        return homes[token]
-    found: Home = types.ModuleType(name)
-    vars(found).update(__package__=package, __builtins__=vars(builtins))
+    if token is not None and (entry := homes.get(token)) is not None:
+        return entry.home
+    found: Home
+    found = made = types.ModuleType(name)
+    vars(made).update(__package__=package, __builtins__=vars(builtins))
     if token is not None:
         present = sys.modules.get(name)
         if name in MAIN_NAMES and empty_main:
             found = empty_main.pop()
         elif file is not None and getattr(present, "__file__", None) == file:
             found = imported_globals(name) if name in MAIN_NAMES else imported_module(name)
-        homes[token] = found
+        # A pool's worker keeps its globals from one task to the next.
+        add_home(token, found, lasting=found is not made or multiprocessing.parent_process() is not None)
         arrived.add(token)
     return found
+
+
+def add_home(token: str, home: Home, lasting: bool) -> None:
+    """Record a home under a token. Unless it is `lasting`, the record goes when nothing else uses its globals."""
+    entry = homes[token] = _HomeEntry(home)
+    if lasting:
+        _lasting_homes.append(entry)
+    else:
+        namespace(home)[HOME_KEY] = entry
 
 
 def namespace(home: Home) -> dict[str, Any]:
@@ -201,13 +231,155 @@ def known_class(token: str, module_name: str, qualname: str) -> type:
 
 
 def class_without_hook(owner: type, make: Callable[..., type], *args: Any) -> type:
-    """Make a class whose base demands keywords in `__init_subclass__`. A class does not record them."""
+    """Only in format 1: make a class whose base demands keywords in `__init_subclass__`."""
     hook = vars(owner)["__init_subclass__"]
     type.__setattr__(owner, "__init_subclass__", classmethod(ignore))
     try:
         return make(*args)
     finally:
         type.__setattr__(owner, "__init_subclass__", hook)
+
+
+def empty_class(metaclass: Any, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:
+    """Run a class statement, without `__init_subclass__` and without a metaclass whose work has been copied."""
+    maker = next(
+        meta
+        for meta in metaclass.__mro__
+        if issubclass(meta, type)
+        and not str(meta.__module__).startswith("typing")  # TypedDict's refuses the bases that it gave the class
+        and not _has_done_its_work(meta, "__new__", "__init__")
+    )
+    prepared = maker.__prepare__(name, bases)
+    for key, value in body.items():
+        prepared[key] = value
+    with _subclass_hooks_off(bases):
+        cls = maker.__new__(metaclass, name, bases, prepared)
+        maker.__init__(cls, name, bases, prepared)
+    return cls
+
+
+def empty_enum(metaclass: Any, name: str, bases: tuple[type, ...], body: dict[str, Any], members: list[Any]) -> Any:
+    """Make an enum and its members, each given as its name, its value, its data type and that type's arguments."""
+    pending = iter(members)
+
+    def make_member(cls: type, *_: Any) -> Any:
+        _name, value, data_type, args = next(pending)
+        member = data_type.__new__(cls, *args)
+        if data_type.__init__ is not object.__init__:
+            data_type.__init__(member, *args)
+        member._value_ = value
+        return member
+
+    # The enum's own constructors took the values as written, which it does not record.
+    placeholders = {member[0]: index for index, member in enumerate(members)}
+    cls = empty_class(metaclass, name, bases, {**body, "__new__": make_member, "__init__": ignore, **placeholders})
+    for temporary in ("__init__", "__new_member__"):
+        type.__delattr__(cls, temporary)
+    return cls
+
+
+def _has_done_its_work(owner: type, *hooks: str) -> bool:
+    """Return whether a class came by value, and so did every container that its hooks may have added a class to."""
+    functions = [getattr(hook, "__func__", hook) for hook in map(vars(owner).get, hooks)]
+    return class_tokens.get(owner) in arrived and not any(
+        isinstance(hook.__globals__.get(name), dict | list | set) and (id(hook.__globals__), name) not in _provided
+        for hook in functions
+        if isinstance(hook, types.FunctionType)
+        for name in hook.__code__.co_names
+    )
+
+
+def _hook_owners(classes: Iterable[type]) -> list[type]:
+    """Return the classes with an `__init_subclass__`, other than Python's own, which only look at the new class."""
+    return [
+        cls
+        for cls in dict.fromkeys(classes)
+        if isinstance(vars(cls).get("__init_subclass__"), classmethod)
+        and str(cls.__module__).partition(".")[0] not in sys.stdlib_module_names
+    ]
+
+
+@contextlib.contextmanager
+def _subclass_hooks_off(bases: tuple[type, ...]) -> Iterator[None]:
+    def in_other_threads(hook: Any, thread: int, cls: type, /, **keywords: Any) -> None:
+        if threading.get_ident() != thread:
+            hook.__get__(None, cls)(**keywords)
+
+    owners = _hook_owners(cls for base in bases for cls in base.__mro__)
+    with _patching_hooks if owners else contextlib.nullcontext(), contextlib.ExitStack() as undo:
+        for owner in owners:
+            hook = vars(owner)["__init_subclass__"]
+            undo.callback(type.__setattr__, owner, "__init_subclass__", hook)
+            stand_in = functools.partial(in_other_threads, hook, threading.get_ident())
+            type.__setattr__(owner, "__init_subclass__", classmethod(stand_in))
+        yield
+
+
+def fill_class(cls: type, name: str, sender: int, fingerprints: tuple[int, ...], value: Any) -> None:
+    """Set an attribute of a new class, or of one whose sender has changed that attribute since it last sent it."""
+    if id(cls) in _unfinished:
+        _set_class_attribute(cls, name, value)
+        _class_versions.setdefault(cls, (sender, {}))[1][name] = fingerprints
+    elif (known := _versions_from(sender, cls)) is not None:
+        if name not in known or any(old != new for old, new in zip(known[name], fingerprints, strict=False)):
+            _set_class_attribute(cls, name, value)
+        known[name] = fingerprints
+
+
+def finish_class(cls: type, state: tuple[object, int, list[str]]) -> None:
+    """End the load of a class. The state is its steps, its sender, and the names of its attributes in order."""
+    _, sender, names = state
+    if _unfinished.pop(id(cls), None) is not None:
+        _register_with_bases(cls)
+        python_internals.order_class_attributes(cls, names)
+    elif (known := _versions_from(sender, cls)) is not None:
+        for name in known.keys() - names:
+            del known[name]
+            with contextlib.suppress(AttributeError):
+                type.__delattr__(cls, name)
+
+
+def _versions_from(sender: int, cls: type) -> dict[str, tuple[int, ...]] | None:
+    first_sender, versions = _class_versions.get(cls, (0, {}))
+    return versions if sender and sender == first_sender else None
+
+
+def _set_class_attribute(cls: type, name: str, value: Any) -> None:
+    try:
+        type.__setattr__(cls, name, value)
+    except TypeError:  # a native metaclass insists on its own method
+        setattr(cls, name, value)
+
+
+def _register_with_bases(cls: type) -> None:
+    """Run `__init_subclass__` for what it does outside the copied classes, such as filling an imported registry."""
+    owners = (owner for owner in _hook_owners(cls.__mro__[1:]) if not _has_done_its_work(owner, "__init_subclass__"))
+    if (owner := next(owners, None)) is None:
+        return
+    copies = {base: dict(vars(base)) for base in cls.__mro__ if class_tokens.get(base) in arrived}
+    for base, attributes in copies.items():
+        for name, value in attributes.items():
+            if type(value) in (dict, list, set):
+                _set_class_attribute(base, name, value.copy())
+    with contextlib.suppress(Exception):  # it wants keywords, or has the name already; the class is whole without it
+        vars(owner)["__init_subclass__"].__get__(None, cls)()
+    for base, attributes in copies.items():
+        for name in vars(base).keys() - attributes.keys():
+            type.__delattr__(base, name)
+        for name, value in attributes.items():
+            if vars(base).get(name) is not value:
+                _set_class_attribute(base, name, value)
+
+
+def descriptor(cls: Any, base: Any, args: tuple[Any, ...]) -> Any:
+    """Make an instance of a subclass of `property`, `classmethod` or `staticmethod`, without its own constructor."""
+    made = base.__new__(cls)
+    base.__init__(made, *args)
+    return made
+
+
+def type_variable(kind: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return getattr(typing, kind)(*args, **options)
 
 
 def fill_attribute(owner: object, name: str, value: Any) -> None:
@@ -381,6 +553,22 @@ def set_script_tensors(script: Any, tensors: dict[str, Any]) -> None:
 
 def script_function(archive: bytes) -> Any:
     return script_module(archive).forward
+
+
+def set_script_child(parent: Any, name: str, child: tuple[Any, Any]) -> None:
+    """Put a module that was loaded by itself in its parent's place for it. `child` is its scripted part, and itself."""
+    torch_internals.adopt_script_child(parent, name, *child)
+
+
+def add_script_attribute(script: Any, name: str, value: Any) -> None:
+    if name.endswith("_hooks"):  # the archive has brought the compiled ones
+        vars(script).setdefault(name, value).update(value)
+    else:
+        vars(script)[name] = value
+
+
+def script_function_with_defaults(archive: bytes, name: str, signature: str) -> Any:
+    return torch_internals.define_script_function(script_function(archive), name, signature)
 
 
 def compile_context(backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:

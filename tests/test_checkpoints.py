@@ -1,12 +1,17 @@
+import collections
 import errno
 import io
 import multiprocessing
 import os
 import pickle
+import tempfile
+import weakref
 import zipfile
 
+import numpy
 import pytest
 import torch
+from harness import in_rank
 
 import spawnsafe
 from spawnsafe import _rebuild
@@ -141,3 +146,119 @@ def test_an_error_names_the_users_file_and_not_the_draft():
     with pytest.raises(OSError, match="/proc/model") as caught:  # a folder that even root can't write to
         spawnsafe.save(1, "/proc/model.pt")
     assert ".tmp" not in str(caught.value)
+
+
+class Journal:
+    """Hands its entries over to whoever saves it."""
+
+    def __init__(self):
+        self.pending, self.asked = [torch.ones(2)], 0
+
+    def __getstate__(self):
+        self.asked += 1
+        handed, self.pending = self.pending, []
+        return {"pending": handed}
+
+
+@pytest.fixture
+def stock_save():
+    """Opt in, and give the `torch.save` from before."""
+    stock = torch.save
+    spawnsafe.install()
+    yield stock
+    spawnsafe.uninstall()
+
+
+@pytest.mark.filterwarnings("ignore::spawnsafe.SpawnSafeWarning")
+@pytest.mark.parametrize("beside", ["nothing", "lambda", "weak reference", "deep list", "portable"])
+@pytest.mark.parametrize("saver", [spawnsafe, torch])
+def test_a_save_asks_each_object_once(saver, beside, stock_save, tmp_path):
+    journal, deep = Journal(), []
+    for _ in range(20_000):
+        deep = [deep]
+    others = {"lambda": lambda: 1, "weak reference": weakref.ref(journal), "deep list": deep, "portable": lambda: 1}
+    first = spawnsafe.portable(lambda: journal) if beside == "portable" else journal
+    saver.save([first, others.get(beside)], tmp_path / "journal.pt")
+    loaded = load(tmp_path / "journal.pt")[0]
+    assert journal.asked == 1 and (loaded() if beside == "portable" else loaded).pending[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}])
+def test_a_torch_save_that_works_writes_the_same_records(options, stock_save, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    state = [model, model.state_dict(), model[0].weight.data[1], numpy.arange(3), collections.Counter("aab"), 1j]
+    contents = []
+    for folder, save in {"stock": stock_save, "ours": torch.save}.items():
+        (path := tmp_path / folder / "state.pt").parent.mkdir()
+        save(state, path, **options)
+        contents.append(path.read_bytes())
+    assert contents[0] == contents[1]
+
+
+def test_a_failed_torch_save_raises_what_stock_raises(stock_save, tmp_path):
+    path, journal = tmp_path / "old.pt", Journal()
+    with pytest.raises(RuntimeError, match="does not exist"):
+        torch.save(journal, tmp_path / "absent" / "file.pt")
+    assert journal.asked == 0
+    for bad in ((x for x in ()), [lambda: 1, (x for x in ())], multiprocessing.get_context("spawn").Lock()):
+        with pytest.raises(Exception) as expected:
+            stock_save(bad, io.BytesIO())
+        path.write_bytes(b"old")
+        for save in (torch.save, spawnsafe.save):
+            with pytest.raises(expected.type) as caught:
+                save(bad, path)
+            assert isinstance(caught.value, spawnsafe.PreflightError) and path.read_bytes() == b"old"
+
+
+def test_hard_links_and_open_readers_see_the_new_contents(tmp_path):
+    first, second, alone = tmp_path / "first.pt", tmp_path / "second.pt", tmp_path / "alone.pt"
+    first.write_bytes(bytes(10_000))
+    os.link(first, second)
+    spawnsafe.save(1, first)
+    spawnsafe.save(0, alone)
+    with open(alone, "rb"):  # on Windows, this keeps it from being replaced
+        spawnsafe.save(2, alone)
+    assert (load(second), load(alone), len(os.listdir(tmp_path))) == (1, 2, 3)
+
+
+def test_a_file_that_cannot_be_replaced_is_written_into(tmp_path, monkeypatch):
+    def busy(*paths):  # what a bind-mounted file answers; mounting one takes privileges
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    (path := tmp_path / "mounted.pt").touch()
+    monkeypatch.setattr(os, "replace", busy)
+    spawnsafe.save(3, path)
+    assert load(path) == 3 and os.listdir(tmp_path) == ["mounted.pt"]
+
+
+@pytest.mark.linux
+def test_permissions_and_owner_count_as_under_torch():
+    def as_an_ordinary_user(folder):
+        read_only, in_locked, foreign = (os.path.join(folder, name) for name in ("kept.pt", "locked/a.pt", "other.pt"))
+        os.mkdir(os.path.dirname(in_locked))
+        for path, mode in {read_only: 0o444, in_locked: 0o666, foreign: 0o666}.items():
+            spawnsafe.save("old", path)
+            os.chmod(path, mode)
+        os.chmod(os.path.dirname(in_locked), 0o555)
+        if is_root := os.geteuid() == 0:
+            os.chown(foreign, 1234, 1234)
+            spawnsafe.save("by root", foreign)
+        owner, _ = os.stat(foreign)[4:6], load(foreign)
+        assert not is_root or owner == (1234, 1234)
+        os.seteuid(4321 if is_root else os.geteuid())
+        try:
+            for path in (read_only, os.path.join(folder, "locked/new.pt")):
+                with pytest.raises(PermissionError) as caught:
+                    spawnsafe.save("new", path)
+                assert isinstance(caught.value, RuntimeError) and caught.value.filename == path
+            for path in (in_locked, foreign):
+                spawnsafe.save("new", path)
+        finally:
+            os.seteuid(os.getuid())
+            os.chmod(os.path.dirname(in_locked), 0o755)
+        return [load(path) for path in (read_only, in_locked, foreign)], os.stat(foreign)[4:6] == owner
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        assert in_rank(as_an_ordinary_user, folder) == (["old", "new", "new"], True)
+        assert sorted(os.listdir(folder)) == ["kept.pt", "locked", "other.pt"]

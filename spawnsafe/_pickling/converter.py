@@ -148,6 +148,7 @@ class Converter:
         self.speculative_steps: list[Callable[[], list[Call]]] = []
         # True while those steps are written. They must leave the sender's objects as they are.
         self.speculating = False
+        self.in_inferred_global = False
         # The path to the object being reduced. Only the tracing pickler knows it.
         self.location: ObjectPath | None = None
         # Set when something goes by value that plain pickle would have sent by name.
@@ -209,14 +210,16 @@ class Converter:
         """Yield each extra once, including those that writing the earlier ones adds. The speculative ones come last."""
         while self._written_extras < len(self.extras) or self.speculative_steps:
             if self._written_extras < len(self.extras):
+                extra = self.extras[self._written_extras]
                 self._written_extras += 1
-                yield self.extras[self._written_extras - 1]
+                self.in_inferred_global = extra.step.function is _rebuild.provide
+                yield extra
             else:
                 self.location = None
                 steps = self.speculative_steps.pop(0)()
                 self.speculating = self.speculating or bool(steps)
                 self.best_effort(steps)
-        self.speculating = False
+        self.speculating = self.in_inferred_global = False
 
     def savepoint(self) -> Callable[[], None]:
         """Return a function that forgets what the pass collects from now on, for a step that can't be written."""

@@ -23,9 +23,13 @@ _SCOPES = (*_FUNCTIONS, ast.ClassDef, ast.Lambda, ast.ListComp, ast.SetComp, ast
 
 @dataclass
 class Script:
+    """What the source says about each global of the main script."""
+
     path: str
     module: str | None  # for `python -m module`
     readable: bool = True
+    # True if the file has changed since this process ran it, so that line numbers mean nothing.
+    is_edited: bool = False
     on_import: set[str] = field(default_factory=set)
     literals: dict[str, Any] = field(default_factory=dict)
     under_guard: set[str] = field(default_factory=set)
@@ -41,6 +45,9 @@ class Script:
         return name in self.on_import or from_star_import or name.startswith("__") or not self.readable
 
     def is_guarded(self, code: types.CodeType) -> bool:
+        """Return whether an import does not reach the definition of this code."""
+        if self.is_edited:
+            return getattr(code, "co_qualname", code.co_name).partition(".")[0] in self.under_guard
         generated = code.co_filename.startswith("<")  # such as a dataclass's methods
         return not generated and any(code.co_firstlineno in lines for lines in self.guarded_lines)
 
@@ -60,45 +67,59 @@ class Script:
         return not setters & travelling and not isinstance(value, types.ModuleType)
 
 
+# The source of the script as it was when this process ran it, once a reading has shown that.
+_as_run: dict[str, bytes] = {}
+
+
 def reimportable(or_unguarded: bool = False) -> Script | None:
-    """The script, if a child started from here should import it. Otherwise its code travels by value."""
+    """Return the script, if a child started from here should import it. Otherwise its code travels by value."""
     main = sys.modules["__main__"]
     module, file = getattr(getattr(main, "__spec__", None), "name", None), getattr(main, "__file__", None)
     if file is None or (module or "").rpartition(".")[2] == "__main__" or _main_came_by_value():
         return None
     path = os.path.normpath(os.path.join(mp_internals.original_directory(), file))
     frames = main_guard.main_thread_frames() if main.__name__ == "__main__" else []
-    if (frames and frames[0].f_globals is not vars(main)) or not (module or os.path.isfile(path)):
+    if (frames and frames[0].namespace is not vars(main)) or not (module or os.path.isfile(path)):
         return None
     try:
-        tree = _parse(Path(path).read_bytes())
+        source = _as_run.get(path) or Path(path).read_bytes()
+        tree = main_guard.parse(source)
+        is_edited = path not in _as_run and bool(frames) and not _has_same_lines(tree, frames[0].code)
     except (OSError, SyntaxError, ValueError):
         return Script(path, module, readable=False)
+    if is_edited:  # no line of the stack can be found in the file, so nothing is sure
+        return _read_script(path, module, tree, None)
+    _as_run[path] = source
     if not or_unguarded and main_guard.surely_launches_on_import(tree, frames):
         return None
-    script = Script(path, module)
-    launch_line = frames[0].f_lineno if frames else 0
-    _survey(script, tree.body, launch_line)
-    _find_setters(script, tree, launch_line)
+    return _read_script(path, module, tree, frames[0].line if frames else 0)
+
+
+@functools.lru_cache(maxsize=1)
+def _has_same_lines(tree: ast.Module, running: types.CodeType) -> bool:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        code = compile(tree, running.co_filename, "exec", dont_inherit=True)
+    return {line for *_, line in code.co_lines()} == {line for *_, line in running.co_lines()}
+
+
+@functools.lru_cache(maxsize=8)
+def _read_script(path: str, module: str | None, tree: ast.Module, launch_line: int | None) -> Script:
+    script = Script(path, module, is_edited=launch_line is None)
+    _record_statements(script, tree.body, launch_line or 0)
+    _find_setters(script, tree, launch_line or 0)
     return script
 
 
 def _main_came_by_value() -> bool:
-    return any(_rebuild.homes.get(token) is sys.modules["__main__"] for token in list(_rebuild.arrived))
+    return any(entry.home is sys.modules["__main__"] for entry in list(_rebuild.homes.values()))
 
 
-@functools.lru_cache(maxsize=1)
-def _parse(source: bytes) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python has already said what it had to about this file
-        return ast.parse(source)
-
-
-def _survey(script: Script, statements: Iterable[ast.stmt], launch_line: int) -> None:
+def _record_statements(script: Script, statements: Iterable[ast.stmt], launch_line: int) -> None:
     for statement in statements:
         if not isinstance(statement, ast.If):
             if launch_line in _lines([statement]) and isinstance(statement, ast.Try | ast.With):
-                _survey(script, statement.body, launch_line)
+                _record_statements(script, statement.body, launch_line)
             else:
                 _record_import(script, statement)
             continue
@@ -108,7 +129,7 @@ def _survey(script: Script, statements: Iterable[ast.stmt], launch_line: int) ->
                 script.guarded_lines.append(_lines(branch))
                 script.under_guard.update(name for node in branch for name in _bound(node))
             else:
-                _survey(script, branch, launch_line)
+                _record_statements(script, branch, launch_line)
 
 
 def _record_import(script: Script, statement: ast.stmt) -> None:

@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._pickling.inspection import globals_read, names_in, namespace_of
+from spawnsafe._pickling.inspection import globals_read, is_installed, names_in, namespace_of
 from spawnsafe._pickling.main_script import Script
 from spawnsafe._pickling.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES
@@ -19,6 +19,9 @@ from spawnsafe._upstream.python_internals import global_uses
 _SEARCH_LIMIT = 2000
 # Code that uses one of these may call a method without spelling its name.
 _DYNAMIC_LOOKUPS = frozenset({"getattr", "getmembers", "eval", "exec"})
+# Special methods that code which only has an instance does not usually run.
+_CONSTRUCTORS = frozenset({"__init__", "__post_init__"})
+_FOR_THE_SENDER = frozenset({"__del__", "__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__"})
 
 
 class ReachableCode:
@@ -37,6 +40,8 @@ class ReachableCode:
         # The names of the globals that the caller has already dealt with.
         self.handled: set[str] = set()
         self.unnamed_methods: dict[str, list[Any]] = {}
+        # The script's classes that have travelled only as the class of an instance.
+        self.instance_classes: set[type] = set()
         self._mentioned: set[str] = set()
         self._codes: set[types.CodeType] = set()
         self._followed: set[str] = set()
@@ -57,6 +62,8 @@ class ReachableCode:
                     if name not in self._followed and self.script.binds(name):
                         self._followed.add(name)
                         pending.append(value)
+                        if issubclass(type(value), type):  # the code may call it
+                            self.instance_classes.difference_update(value.__mro__)
         return found
 
     def add_methods_named_elsewhere(self) -> list[types.FunctionType]:
@@ -75,9 +82,8 @@ class ReachableCode:
         packages = {name.partition(".")[0] for name in self.modules} - {"torch", "spawnsafe", *MAIN_NAMES}
         packages -= sys.stdlib_module_names
         for name, module in list(sys.modules.items()) if packages else ():
-            if name.partition(".")[0] in packages:
-                file = str(namespace_of(module).get("__file__"))
-                if name in self.modules or not ("site-packages" in file or "dist-packages" in file):
+            if name.partition(".")[0] in packages:  # noqa: SIM102
+                if name in self.modules or not is_installed(str(namespace_of(module).get("__file__"))):
                     yield name
 
     def _mention(self, names: set[str] | frozenset[str]) -> list[Any]:
@@ -94,7 +100,10 @@ class ReachableCode:
         foreign_bases = [base for base in cls.__mro__ if base.__module__ not in MAIN_NAMES]
         for name, member in list(vars(cls).items()):
             # Python calls special methods, and a library calls the methods that override its own.
-            if name.startswith("__") or self._is_mentioned(name) or any(name in vars(base) for base in foreign_bases):
+            is_called = name.startswith("__") or any(name in vars(base) for base in foreign_bases)
+            if name in _FOR_THE_SENDER or (name in _CONSTRUCTORS and cls in self.instance_classes):
+                is_called = False
+            if is_called or self._is_mentioned(name):
                 yield member
             else:
                 self.unnamed_methods.setdefault(name, []).append(member)

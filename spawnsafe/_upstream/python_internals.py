@@ -1,7 +1,8 @@
-"""Private names of the standard library and cloudpickle."""
+"""Private names of the standard library."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import copyreg
 import dis
@@ -11,7 +12,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 PythonUnpickler: Any = pickle._Unpickler
@@ -186,22 +187,24 @@ def disown_finalizers() -> None:
     finalize._registered_with_atexit = False
 
 
-def take_class_apart(cls: type) -> tuple[Callable[..., type], list[Any], dict[str, Any], list[type]]:
-    """Return what makes an empty class, its arguments, the attributes, and an ABC's virtual subclasses.
-
-    The fourth argument is a dictionary: the members of an enum, or else the body of the class statement.
-    """
-    from cloudpickle import cloudpickle
-
-    make, arguments, (attributes, _), *_ = cloudpickle._dynamic_class_reduce(cls)
-    # No tracking id: with one, cloudpickle would hand back a live class for us to overwrite.
-    return make, [*arguments[:-2], None, None], attributes, attributes.pop("_abc_impl", [])
+# What a metaclass of the standard library makes anew for each class, and what only caches.
+CLASS_MACHINERY = frozenset(
+    {"_abc_impl", "_member_names_", "_member_map_", "_value2member_map_", "__slotnames__", "__annotate_func__"}
+)
 
 
-def cloudpickle_reducer(cls: type) -> Callable[[Any], Any]:
-    from cloudpickle import cloudpickle
+def virtual_subclasses(cls: type) -> list[type]:
+    """Return the classes that were registered with an abstract base class."""
+    references = abc._get_dump(cls)[0] if "_abc_impl" in vars(cls) else ()  # type: ignore[attr-defined]
+    return [subclass for reference in references if (subclass := reference()) is not None]
 
-    return cloudpickle.Pickler._dispatch_table[cls]
+
+def order_class_attributes(cls: type, names: list[str]) -> None:
+    """Put a class's attributes in order. No value changes, so the interpreter's caches stay right."""
+    attributes = viewed_mapping(vars(cls))
+    for name in names:
+        if name in attributes:
+            attributes[sys.intern(name)] = attributes.pop(name)
 
 
 def dataclass_marker_types() -> tuple[type, type]:

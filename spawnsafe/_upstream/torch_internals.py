@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -83,6 +85,90 @@ def load_script_module(archive: bytes) -> Any:
 
     loaded = torch._C.import_ir_module_from_buffer(torch._C.CompilationUnit(), archive, None, {}, False)  # type: ignore[arg-type, call-arg]
     return torch.jit._recursive.wrap_cpp_module(loaded)
+
+
+def compiled_module(script: Any) -> Any:
+    """Return the RecursiveScriptModule that a traced module wraps, or the module itself if it is one."""
+    return vars(script).get("_actual_script_module", script)
+
+
+def script_children(script: Any) -> dict[str, Any]:
+    return script._modules._python_modules
+
+
+def python_attributes(script: Any) -> dict[str, Any]:
+    """Return the attributes and hooks of a RecursiveScriptModule that its archive does not hold."""
+    import torch
+
+    found = {}
+    for name, value in vars(script).items():
+        if name.endswith("_hooks") and isinstance(value, dict):
+            value = type(value)((key, hook) for key, hook in value.items() if type(hook) is not torch.ScriptFunction)
+        is_unset = name in _fresh_module_fields() and not value
+        if name not in _SCRIPT_FIELDS and type(value) is not torch.ScriptMethod and not is_unset:
+            found[name] = value
+    return found
+
+
+_SCRIPT_FIELDS = ("_c", "_concrete_type", "_initializing", *MODULE_REGISTRIES)
+
+
+@functools.cache
+def _fresh_module_fields() -> frozenset[str]:
+    import torch
+
+    return frozenset(vars(torch.nn.Module()))
+
+
+def archive_without_tensors(script: Any) -> bytes:
+    """Save a scripted module with empty parameters and buffers, so that loading it puts none on a device."""
+    import torch
+
+    def stripped(module: Any) -> Any:
+        if module._has_method("__getstate__"):  # it may need the values
+            return module
+        twin = copy.copy(module)
+        for name, child in torch._C.ModuleDict(module).items():
+            twin.setattr(name, stripped(child))
+        for name, tensor in (*torch._C.ParameterDict(module).items(), *torch._C.BufferDict(module).items()):
+            if tensor is not None:
+                twin.setattr(name, torch.empty(0, device="cpu"))
+        return twin
+
+    return stripped(script._c).save_to_buffer()
+
+
+def adopt_script_child(parent: Any, name: str, inner: Any, child: Any) -> None:
+    """Make `child` a scripted module's child. Its scripted part, `inner`, moves to the code that the parent calls."""
+    _rebind(inner, compiled_module(script_children(parent)[name]))
+    script_children(parent)[name] = child
+
+
+def _rebind(script: Any, like: Any) -> None:
+    import torch
+
+    if script is not like:
+        for name, child in script_children(script).items():
+            _rebind(compiled_module(child), compiled_module(script_children(like)[name]))
+        for name in [name for name, value in vars(script).items() if type(value) is torch.ScriptMethod]:
+            del vars(script)[name]
+        vars(script).update({name: vars(like)[name] for name in _SCRIPT_FIELDS if name != "_modules"})
+        script._modules._c = like._c
+
+
+def define_script_function(method: Any, name: str, signature: str) -> Any:
+    """Return a ScriptFunction with this `def` line, which does what a method that never uses `self` does."""
+    import torch
+
+    graph = method.inlined_graph.copy()
+    graph.eraseInput(0)
+    body = torch._C._create_function_from_graph(f"__torch__.{name}_body", graph)
+    arguments = ", ".join(argument.name for argument in method.schema.arguments[1:])
+    unit = torch._C.CompilationUnit()
+    unit.define(f"{signature}:\n  return spawnsafe_body({arguments})\n", {"spawnsafe_body": body}.get)  # type: ignore[call-arg, arg-type]
+    function: Any = unit.find_function(name)
+    function.spawnsafe_parts = body, method  # TorchScript does not keep what a function calls alive
+    return function
 
 
 def script_method_owner(method: Any) -> Any:

@@ -3,8 +3,10 @@
 import abc
 import collections
 import dataclasses
+import datetime
 import enum
 import functools
+import multiprocessing
 import typing
 
 import pytest
@@ -23,6 +25,19 @@ class Registered:
 class Named:
     def __init_subclass__(cls):
         cls.shout = cls.name.upper()
+
+
+PLUGINS = []
+
+
+class Plugin:
+    steps = ()
+
+    def __init_subclass__(cls):
+        assert "run" in vars(cls)
+        PLUGINS.append(cls.run)
+        cls.steps.append("checked")
+        cls.run = lambda self, run=cls.run: run(self) + 1
 
 
 def test_class_keeps_one_identity_there_and_back():
@@ -211,3 +226,147 @@ def test_local_exception_class():
 
     error = in_rank(lambda error: error, Diverged(3, 0.5))
     assert (type(error), str(error), error.loss) == (Diverged, "step 3", 0.5)
+
+
+def test_enum_members_keep_data_that_differs_from_their_value():
+    class Split(str, enum.Enum):
+        def __new__(cls, text, number):
+            member = str.__new__(cls, text)
+            member._value_, member.__doc__ = number, f"the {text} split"
+            return member
+
+        TRAIN = ("train", 1)
+        FIT = ("other", 1)
+
+    class Described(enum.Enum):
+        def __init__(self, first, second):
+            self.second = second
+
+    class Point(Described):
+        ORIGIN = (0, 5)
+
+    class Day(datetime.date, enum.Enum):
+        FIRST = (2020, 1, 2)
+
+    class Size(collections.namedtuple("Sizes", "width height"), enum.Enum):
+        SMALL = (1, 2)
+
+    class Right(enum.Flag):
+        READ, WRITE, BOTH = 1, 2, 3
+
+    def describe(split, point, day, size, right):
+        members = (split, Split.FIT, point, day, size, right, ~Right.READ)
+        facts = split.upper(), split.__doc__, Split(1) is split, point.second, day.day, size.height, list(Right)
+        return [(member.name, member.value, list(vars(type(member)))) for member in members], facts
+
+    members = Split.TRAIN, Point.ORIGIN, Day.FIRST, Size.SMALL, Right.BOTH
+    assert in_rank(describe, *members) == describe(*members)
+
+
+def test_hooks_that_have_run_do_not_run_again():
+    made = []
+
+    class Meta(type):
+        def __init__(cls, *args):
+            made.append(cls.__name__)
+
+        def __setattr__(cls, name, value):
+            raise AttributeError("frozen")
+
+    class Base:
+        known = []
+
+        def __init_subclass__(cls, key):
+            Base.known.append(key)
+
+    class First(Base, key="first"): ...
+
+    class Frozen(metaclass=Meta):
+        size = 1
+
+    assert in_rank(lambda *classes: (Base.known, made, Frozen.size), First, Frozen) == (["first"], ["Frozen"], 1)
+
+
+def test_an_imported_registry_gets_the_class_once_and_does_not_change_it():
+    class Local(Plugin):
+        steps = []
+
+        def run(self):
+            return 1
+
+    class OwnBase:
+        def __init_subclass__(cls):
+            PLUGINS.append(cls.__name__)
+
+    class Other(OwnBase): ...
+
+    def probe(plugin, other):
+        return plugin.run(), plugin.steps, len(PLUGINS), PLUGINS[1]
+
+    assert in_rank(probe, Local(), Other) == (2, ["checked"], 2, "Other")
+
+
+def test_attributes_keep_their_order():
+    class Stages(Named):
+        name = "stages"
+        warm_up = [1]
+
+        def train(self): ...
+
+        def __len__(self): ...
+
+        cool_down = 3
+        __hash__ = object.__hash__
+
+    assert in_rank(lambda cls: list(vars(cls)), Stages) == list(vars(Stages))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_subclasses_of_pythons_descriptors():
+    class Unit(property):
+        def __init__(self, getter, unit):
+            super().__init__(getter)
+            self.unit = unit
+
+    class Shape(abc.ABC):  # noqa: B024
+        area = abc.abstractproperty(lambda self: 1)
+        make = abc.abstractclassmethod(lambda cls: cls.__name__)
+        sides = abc.abstractstaticmethod(lambda: 3)
+        width = Unit(lambda self: 2, "cm")
+
+    def probe(cls):
+        with pytest.raises(TypeError, match=r"area.*make.*sides"):
+
+            class Unfinished(cls): ...
+
+            Unfinished()
+        return cls.make(), cls.sides(), cls.width.unit, cls.width.fget(None)
+
+    assert in_rank(probe, Shape) == ("Shape", 3, "cm", 2)
+
+
+def test_a_pool_follows_edits_of_a_local_class_and_keeps_its_own():
+    def use_pool():
+        class Model:
+            rate, table, own, old = 0.1, {}, None, True
+
+            def name(self):
+                return "first"
+
+        def prepare():
+            Model.own = "the worker's"
+
+        def look(model):
+            return model.rate, model.table, model.own, model.name(), hasattr(model, "old"), hasattr(model, "new")
+
+        with multiprocessing.Pool(1, prepare) as pool:
+            Model.rate = 0.2
+            seen = [pool.apply(look, (Model(),))]
+            Model.table["key"], Model.name, Model.new = 1, lambda self: "second", True
+            del Model.old
+            return [*seen, pool.apply(look, (Model(),))]
+
+    assert in_rank(use_pool) == [
+        (0.2, {}, "the worker's", "first", True, False),
+        (0.2, {"key": 1}, "the worker's", "second", False, True),
+    ]

@@ -1,6 +1,8 @@
 """Each way of running a program, and what the ranks then know of its main module."""
 
 import ast
+import cProfile
+import inspect
 import json
 import re
 import sys
@@ -32,18 +34,21 @@ def launch():
         print(error)
 """
 GUARDED = PROGRAM + "if __name__ == '__main__':\n    launch()\n"
-# The program, the arguments of python, standard input, and how often the top level runs.
+# Only later releases of Python make the profiled script the real `__main__`.
+PROFILER_SETS_MAIN = "sys.modules['__main__']" in inspect.getsource(cProfile.main)
+# The program, the arguments of python, standard input, and how often the top level may run.
 WAYS = {
-    "script": (GUARDED, ["main.py"], "", 3),
-    "no guard": (PROGRAM + "launch()\n", ["main.py"], "", 1),
-    "no guard, conditional": (PROGRAM + "if SCALE > 1:\n    launch()\n", ["main.py"], "", 1),
-    "no guard, in doubt": (PROGRAM + "if len('doubt'):\n    launch()\n", ["main.py"], "", None),
-    "-c": (GUARDED, ["-c", GUARDED], "", 1),
-    "stdin": (GUARDED, ["-"], GUARDED, 1),
-    "-m module": (GUARDED, ["-m", "main"], "", 3),
-    "-m package": (GUARDED, ["-m", "package"], "", 1),
-    "profiler": (GUARDED, ["-m", "cProfile", "-o", "profile", "main.py"], "", None),  # later ones set __main__
-    "debugger": (GUARDED, ["-m", "pdb", "-c", "continue", "-c", "quit", "main.py"], "", 3),
+    "script": (GUARDED, ["main.py"], "", {3}),
+    "no guard": (PROGRAM + "launch()\n", ["main.py"], "", {1}),
+    "no guard, conditional": (PROGRAM + "if SCALE > 1:\n    launch()\n", ["main.py"], "", {1}),
+    # The first rank whose import reaches the launch ends the attempt, perhaps before the other has got so far.
+    "no guard, in doubt": (PROGRAM + "if len('doubt'):\n    launch()\n", ["main.py"], "", {2, 3}),
+    "-c": (GUARDED, ["-c", GUARDED], "", {1}),
+    "stdin": (GUARDED, ["-"], GUARDED, {1}),
+    "-m module": (GUARDED, ["-m", "main"], "", {3}),
+    "-m package": (GUARDED, ["-m", "package"], "", {1}),
+    "profiler": (GUARDED, ["-m", "cProfile", "-o", "profile", "main.py"], "", {3} if PROFILER_SETS_MAIN else {1}),
+    "debugger": (GUARDED, ["-m", "pdb", "-c", "continue", "-c", "quit", "main.py"], "", {3}),
 }
 
 
@@ -59,7 +64,7 @@ def test_ways_to_run_a_program(programs, way):
     output = programs.python(*arguments, stdin=stdin).succeeded().out
     assert "ValueError: 10" in output
     assert way == "stdin" or "# this line is shown" in output
-    assert imports in (None, len((programs.folder / "imports.log").read_text()))
+    assert len((programs.folder / "imports.log").read_text()) in imports
 
 
 @pytest.mark.parametrize(
@@ -300,4 +305,87 @@ def test_a_script_that_scales_the_collectors_threshold(programs):
 
         if __name__ == "__main__":
             assert spawnsafe.run(lambda rank: gc.get_threshold()) == [(young * 3, middle * 2, old)]
+    """)
+
+
+def test_guarded_globals_that_no_rank_reads_are_left_alone(programs):
+    outcome = programs.script("""
+        import contextlib, multiprocessing, os, numpy as np, torch, spawnsafe
+
+        def generator():
+            global _generator
+            with contextlib.suppress(NameError):
+                return _generator
+            _generator = np.random.default_rng()
+            return _generator
+
+        def token():
+            global _token
+            if "_token" not in globals():
+                _token = os.getpid()
+            return _token
+
+        class Job:
+            def __init__(self):
+                self.sizes = len(counts), feed.fileno()
+
+            def __call__(self, rank, source):
+                if rank is None:
+                    return scores.sum()
+                seen[rank] = first_score()
+                with contextlib.suppress(EOFError):
+                    source.recv()
+                assert token() == os.getpid()
+                draws[rank] = generator().random()
+
+            def finish(self):
+                feed.close()
+                return counts.sum()
+
+            def __del__(self):
+                counts.sum()
+
+        def first_score():
+            return float(scores[0]) + 1
+
+        if __name__ == "__main__":
+            array = np.zeros(2, np.float32)
+            scores, counts, seen, draws = torch.from_numpy(array), torch.zeros(2), torch.zeros(2), torch.zeros(2)
+            source, feed = multiprocessing.Pipe(duplex=False)
+            generator(), token()
+            job = Job()
+            context = spawnsafe.spawn(job, (source,), 2, join=False, warm=True, timeout=100)
+            job.finish()
+            while not context.join():
+                pass
+            array += 1
+            assert scores.tolist() == seen.tolist() == [1, 1] and draws[0] != draws[1]
+            assert not scores.is_shared() and not counts.is_shared()
+    """)
+    assert "Warning" not in outcome.err
+
+
+def test_a_script_that_freezes_the_collector_and_is_edited(programs):
+    programs.script("""
+        import gc, pathlib, spawnsafe
+        COUNT = 0
+
+        def bump():
+            global COUNT
+            COUNT += 1
+
+        def chosen():
+            return "on import"
+
+        gc.freeze()
+
+        if __name__ == "__main__":
+            def chosen():
+                return "guarded"
+
+            path = pathlib.Path(__file__)
+            path.write_text("# a note\\n" * 4 + path.read_text())
+            assert spawnsafe.check(print, load=False).main == "imported"
+            results = spawnsafe.run(lambda rank, sent: (bump(), COUNT, sent()), (chosen,), warm=True)
+            assert results == [(None, 1, "guarded")]
     """)

@@ -13,6 +13,9 @@ from torch.jit._trace import trace
 
 import spawnsafe
 from spawnsafe import SpawnSafeWarning
+from spawnsafe._pickling.converter import Destination
+from spawnsafe._pickling.pack import Packer
+from spawnsafe._pickling.receiver_imports import ReceiverImports
 
 
 class Subclass(torch.Tensor): ...
@@ -287,3 +290,53 @@ def test_file_system_strategy(programs):
             spawnsafe.spawn(lambda rank: seen[rank].add_(1), nprocs=2, warm=True)
             assert seen.tolist() == [1, 1]
     """)
+
+
+def scaled(x, times: int = 2, shift: float | None = None):
+    return x * times if shift is None else x * times + shift
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_function_keeps_its_defaults():
+    def probe(function):
+        one = torch.ones(1)
+        return [function(one).item(), function(one, 3).item(), function(one, shift=1.0).item()], function
+
+    values, returned = in_rank(probe, script(scaled))
+    assert values == [2, 3, 3] and type(returned) is torch.ScriptFunction and returned(torch.ones(1)) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_module_keeps_its_hooks_and_attributes():
+    traced = trace(nn.Sequential(nn.Linear(1, 1)), torch.ones(1))
+    traced.register_forward_hook(lambda module, inputs, output: output * 0 + module.offset)
+    traced.offset, getattr(traced, "0").labels = 7, ["cat"]
+    seen = in_rank(lambda module: (module(torch.ones(1)).item(), getattr(module, "0").labels, type(module)), traced)
+    assert seen == (7, ["cat"], type(traced))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["scripted", "traced"])
+def test_a_scripted_child_stays_its_parents_child(kind):
+    def make():
+        model = nn.Sequential(nn.Sequential(nn.Linear(3, 3), nn.Dropout(1.0)))
+        model = script(model) if kind == "scripted" else trace(model, torch.ones(3), check_trace=False)
+        return model, getattr(model, "0")
+
+    def probe(*pairs):
+        for parent, child in (pairs[0], pairs[1][::-1]):
+            layer = getattr(child, "0")
+            assert getattr(parent, "0") is child and next(parent.parameters()) is layer.weight
+            layer.weight, layer.bias = nn.Parameter(torch.zeros(3, 3)), nn.Parameter(torch.ones(3))
+            child.eval()
+            yield parent(torch.ones(3)).tolist()
+
+    expected = list(probe(make(), make()[::-1]))
+    assert in_rank(lambda *pairs: list(probe(*pairs)), make(), make()[::-1]) == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_modules_weights_are_not_in_its_archive():
+    module = script(nn.Sequential(nn.Linear(500, 500), nn.BatchNorm1d(500)))
+    payload = Packer(module, Destination.CHILD, ReceiverImports(None)).pack()
+    assert payload.stream.tell() < 50_000 and getattr(module, "0").weight.shape == (500, 500)

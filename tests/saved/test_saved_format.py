@@ -128,6 +128,9 @@ class TestSamples:
         saved = load(version, "scripts")
         assert saved["module"](torch.ones(1)) == 2 and saved["module"].weight is saved["weight"]
         assert saved["function"](torch.ones(1), 3) == 3
+        if version >= 2:
+            assert saved["function"](torch.ones(1)) == saved["without defaults"](torch.ones(1)) == 2
+            assert getattr(saved["traced"], "0") is saved["child"] and saved["traced"].label == "kept"
 
     def test_code(self, version):
         saved = load_code(version, "code")
@@ -143,6 +146,7 @@ class TestSamples:
         assert type(saved["tensor"]).__name__ == "Tagged" and saved["tensor"].item() == 1
         assert saved["module"].VALUE == 4 and saved["globals"]() == (3, True, "xml.dom")
         assert saved["pair"]._replace(a=0) == (0, 2)
+        assert version < 2 or saved["per process"][0] == 3
 
     @pytest.mark.slow
     def test_compiled(self, version):

@@ -93,7 +93,16 @@ def scripts():
     layer = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.constant_(layer.weight, 2.0)
     module = torch.jit.script(layer)
-    return {"module": module, "weight": module.weight, "function": torch.jit.script(double)}
+    traced = torch.jit.trace(torch.nn.Sequential(layer), torch.ones(1))
+    traced.label = "kept"
+    return {
+        "module": module,
+        "weight": module.weight,
+        "function": torch.jit.script(double),
+        "without defaults": torch.jit.trace(lambda x: x + 1, torch.ones(1)),
+        "child": getattr(traced, "0"),
+        "traced": traced,
+    }
 
 
 def more_code():
@@ -133,6 +142,7 @@ def more_code():
         "tensor": torch.ones(1).as_subclass(Tagged),
         "module": plugin,
         "globals": lambda given=UNSET: (SCALE, given is UNSET, xml.dom.__name__),
+        "per process": spawnsafe.per_process(lambda: [SCALE]),
         "pair": collections.namedtuple("Pair", "a b")(1, 2),
     }
 

@@ -154,16 +154,16 @@ def test_warm_rank_runs_as_a_spawned_child():
     assert in_rank(callers) == 1
 
 
-def test_cloudpickle():
+def test_classes_and_code():
     class Shape(abc.ABC):  # noqa: B024
-        sides = 3
+        sides, corners = 3, 3
 
     Shape.register(int)
-    make, arguments, attributes, virtual = python_internals.take_class_apart(Shape)
-    assert make(*arguments) is not Shape and arguments[2] == (abc.ABC,) and isinstance(arguments[3], dict)
-    assert attributes["sides"] == 3 and virtual == [int]
-    assert python_internals.take_class_apart(enum.Enum("Mode", "FAST"))[1][3] == {"FAST": 1}
-    assert python_internals.cloudpickle_reducer(staticmethod)(staticmethod(print)) == (staticmethod, (print,))
+    assert python_internals.virtual_subclasses(Shape) == [int]
+    python_internals.order_class_attributes(Shape, ["corners", "sides"])
+    assert list(vars(Shape))[-2:] == ["corners", "sides"]
+    known = {*vars(Shape), *vars(enum.Enum("Mode", "FAST")), "__slotnames__", "__annotate_func__"}
+    assert known >= python_internals.CLASS_MACHINERY
     assert list(python_internals.global_names((lambda: lambda: os.sep).__code__)) == ["os"]
     (field,) = dataclasses.fields(dataclasses.make_dataclass("Row", ["a"]))
     assert python_internals.dataclass_marker_types() == (type(field._field_type), type(field.default))

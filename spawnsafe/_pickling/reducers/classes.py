@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import enum
 import inspect
@@ -13,8 +14,9 @@ import typing
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._pickling import fingerprints
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, Unsendable, then
-from spawnsafe._pickling.inspection import definer, namespace_of
+from spawnsafe._pickling.inspection import definer, fields, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling.receiver_imports import resolves
 from spawnsafe._pickling.reducers.functions import goes_by_name
 from spawnsafe._pickling.reducers.modules import globals_for, receiver_knows
@@ -23,6 +25,8 @@ from spawnsafe._upstream import python_internals
 _ABSENT = object()
 _LITERALS = (str, int, float, bool, bytes, type(None))
 _BUILTIN_TYPE_NAMES = {cls: name for name, cls in vars(types).items() if type(cls) is type}
+_DESCRIPTORS = (property, classmethod, staticmethod)
+_TYPE_VARIABLES = [getattr(typing, name) for name in ("TypeVar", "ParamSpec", "TypeVarTuple") if hasattr(typing, name)]
 
 
 def _class(cls: type, converter: Converter) -> Reduction:
@@ -40,20 +44,20 @@ def _class(cls: type, converter: Converter) -> Reduction:
     if any(type(value).__name__ == "instancemethod" for value in vars(cls).values()):
         raise Unsendable("native-class")
 
-    make, arguments, attributes, virtual_subclasses = python_internals.take_class_apart(cls)
-    steps = [Call(abc.ABCMeta.register, cls, subclass) for subclass in virtual_subclasses]
+    body, attributes = _body_and_attributes(cls, converter)
+    make: tuple[Any, ...] = (_rebuild.empty_class, type(cls), cls.__name__, cls.__bases__, body)
+    steps = [Call(abc.ABCMeta.register, cls, subclass) for subclass in python_internals.virtual_subclasses(cls)]
     if issubclass(cls, enum.Enum):
-        steps += _enum_members(cls, arguments[3], attributes)
-    else:
-        _complete_statement(cls, arguments, attributes)
-        owner, keywords = _hook_keywords(cls)
-        if keywords:
-            converter.note("class-keywords", cls)
-        if any(keyword.default is keyword.empty for keyword in keywords):
-            make, arguments = _rebuild.class_without_hook, [owner, make, *arguments]
+        make = (_rebuild.empty_enum, *make[1:], [_member(*item) for item in cls.__members__.items()])
+        steps += _member_steps(cls)
+    if _hook_takes_keywords(cls, converter):
+        converter.note("class-keywords", cls)
+    # A sender's process id lets its later messages bring the attributes up to date.
+    sender = 0 if converter.destination.outlives_process or converter.destination is Destination.PARENT else os.getpid()
     # Special methods first: filling the others may meet an instance, which needs them in order to load.
-    for name in sorted(attributes, key=lambda name: not name.startswith("__")):
-        steps.append(Call(_rebuild.fill_attribute, cls, name, attributes[name], label=f".{name}"))
+    for name, value in sorted(attributes.items(), key=lambda item: not item[0].startswith("__")):
+        version = _fingerprints(vars(cls)[name], converter) if sender else ()
+        steps.append(Call(_rebuild.fill_class, cls, name, sender, version, value, label=f".{name}"))
 
     named = resolves(cls)
     # A child's class of a guarded name is another one. A message's reader may be a fork, which has this one.
@@ -62,7 +66,7 @@ def _class(cls: type, converter: Converter) -> Reduction:
     if named and cls.__qualname__ == cls.__name__ and not converter.destination.outlives_process:
         home = globals_for(namespace_of(sys.modules[cls.__module__]), converter)[0]
         steps.insert(0, Call(_rebuild.provide, home, cls.__name__, cls))
-    return then(_rebuild.by_value_class, (token, twin, make, *arguments), _rebuild.finish, steps)
+    return then(_rebuild.by_value_class, (token, twin, *make), _rebuild.finish_class, (steps, sender, list(vars(cls))))
 
 
 def _native_class(cls: type, converter: Converter) -> Reduction:
@@ -72,52 +76,110 @@ def _native_class(cls: type, converter: Converter) -> Reduction:
     return NotImplemented
 
 
-def _complete_statement(cls: type, arguments: list[Any], attributes: dict[str, Any]) -> None:
-    """Add what only has an effect if it is there when the class is made."""
-    body = arguments[3]
+def _body_and_attributes(cls: type, converter: Converter) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a class's attributes into those that only count in its class statement, and those to be set afterwards."""
+    if "__annotate_func__" in vars(cls):  # from Python 3.14; this makes it store the annotations themselves
+        with contextlib.suppress(Exception):
+            cls.__annotations__  # noqa: B018
+    members = cls.__members__ if issubclass(cls, enum.Enum) else {}
+    attributes = {
+        name: _inherited_or(value, name, cls, converter)
+        for name, value in vars(cls).items()
+        if name not in python_internals.CLASS_MACHINERY and name not in members and not _is_layout(value, cls)
+    }
+    body = {name: attributes.pop(name) for name in ("__module__", "__dict__") if name in attributes}
     body["__qualname__"] = cls.__qualname__
-    if type(cls) not in (type, abc.ABCMeta):
-        return  # another metaclass would work through a finished class's attributes a second time
-    if "__orig_bases__" in attributes:  # as written they may be factories, such as NamedTuple, that have already run
-        arguments[2], body["__orig_bases__"] = cls.__bases__, attributes["__orig_bases__"]
-    if isinstance(attributes.get("__slots__"), tuple | list | str):
-        body["__slots__"] = attributes["__slots__"]
-        for name in [name for name, value in attributes.items() if type(value) is types.MemberDescriptorType]:
-            del attributes[name]
-    # `__init_subclass__` often reads a plain setting, such as the name to register the class under.
-    body.update((name, value) for name, value in attributes.items() if type(value) in _LITERALS)
+    if "__orig_bases__" in attributes:
+        body["__orig_bases__"] = vars(cls)["__orig_bases__"]
+    if "__slots__" in attributes:
+        body["__slots__"] = vars(cls)["__slots__"]
+    return body, attributes
 
 
-def _hook_keywords(cls: type) -> tuple[type | None, list[inspect.Parameter]]:
-    """The base whose `__init_subclass__` made this class, and the keywords that it names."""
+def _is_layout(value: Any, cls: type) -> bool:
+    """Return whether an attribute is the descriptor that Python made for a slot, `__dict__` or `__weakref__`."""
+    return type(value) in (types.MemberDescriptorType, types.GetSetDescriptorType) and value.__objclass__ is cls
+
+
+def _inherited_or(value: Any, name: str, cls: type, converter: Converter) -> Any:
+    """Return what to send for an attribute. One that is also an imported base's stays that very object."""
+    if type(value) not in _LITERALS:
+        for base in cls.__bases__:
+            if vars(base).get(name) is value and converter.receiver.can_import(base):
+                return Call(inspect.getattr_static, base, name, None)
+    return value
+
+
+def _fingerprints(value: Any, converter: Converter) -> tuple[int, ...]:
+    deep = (fingerprints.deep(value),) if converter.destination is Destination.MESSAGE else ()
+    return fingerprints.shallow(value), *deep
+
+
+def _hook_takes_keywords(cls: type, converter: Converter) -> bool:
+    """Return whether the receiver will run an `__init_subclass__` that names keywords. A class does not record them."""
     owner = next(filter(None, (definer(base, "__init_subclass__") for base in cls.__bases__)), None)
-    hook = getattr(vars(owner)["__init_subclass__"], "__func__", None) if owner else None
+    if owner is None or not converter.receiver.can_import(owner):
+        return False
+    hook = getattr(vars(owner)["__init_subclass__"], "__func__", None)
     parameters = list(inspect.signature(hook).parameters.values())[1:] if hook else []
-    return owner, [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return any(parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) for parameter in parameters)
 
 
-def _enum_members(cls: type[enum.Enum], members: dict[str, Any], attributes: dict[str, Any]) -> list[Call]:
-    """cloudpickle leaves out aliases, and the attributes that `__init__` gave each member."""
-    steps = []
-    for name, member in cls.__members__.items():
-        members[name] = member.value
-        attributes.pop(name, None)
-        own = {key: value for key, value in vars(member).items() if not (key[0] == key[-1] == "_")}
-        steps += [Call(_rebuild.fill_member, cls, name, k, v, label=f".{name}.{k}") for k, v in own.items()]
-    return steps
+def _member(name: str, member: Any) -> tuple[Any, ...]:
+    """Describe an enum's member for `empty_enum`. With a `__new__` of its own, its data may differ from its value."""
+    data_type: Any = native_base(type(member))
+    if hasattr(data_type, "__getnewargs__"):
+        args = data_type.__getnewargs__(member)
+    elif data_type in (list, dict):
+        args = (data_type.copy(member),)
+    else:
+        args = () if data_type is object else data_type.__reduce__(member)[1]
+    return name, member._value_, data_type, args
 
 
-def _as_cloudpickle_does(obj: Any, converter: Converter) -> Reduction:
-    return python_internals.cloudpickle_reducer(type(obj))(obj)
+def _member_steps(cls: type[enum.Enum]) -> list[Call]:
+    """Return steps that give each member the attributes that the enum's constructors gave it."""
+    return [
+        Call(_rebuild.fill_member, cls, name, key, value, label=f".{name}.{key}")
+        for name, member in cls.__members__.items()
+        for key, value in vars(member).items()
+        if key == "__doc__" or not key[0] == key[-1] == "_"
+    ]
 
 
 def _descriptor(obj: Any, converter: Converter) -> Reduction:
     converter.note("code", obj)
-    return _as_cloudpickle_does(obj, converter)
+    cls = type(obj)
+    base = next(base for base in _DESCRIPTORS if issubclass(cls, base))
+    args = (obj.fget, obj.fset, obj.fdel, obj.__doc__) if base is property else (obj.__func__,)
+    if cls is property:
+        return cls, args
+    return then(_rebuild.descriptor, (cls, base, args), _rebuild.set_fields, fields(obj))
+
+
+def _native_descriptor(obj: Any, converter: Converter) -> Reduction:
+    converter.note("code", obj)
+    return getattr, (obj.__objclass__, obj.__name__)
+
+
+def _cell(cell: types.CellType, converter: Converter) -> Reduction:
+    converter.note("code", cell)
+    try:
+        return _rebuild.cell, (), (None, {"cell_contents": cell.cell_contents})
+    except ValueError:  # it is empty
+        return _rebuild.cell, ()
 
 
 def _type_variable(variable: Any, converter: Converter) -> Reduction:
-    return NotImplemented if _is_named(variable, converter) else _descriptor(variable, converter)
+    if _is_named(variable, converter):
+        return NotImplemented
+    converter.note("code", variable)
+    options = {name: getattr(variable, f"__{name}__", None) for name in ("bound", "covariant", "contravariant")}
+    options = {name: value for name, value in options.items() if value is not None and value is not False}
+    if hasattr(variable, "has_default") and variable.has_default() and sys.version_info >= (3, 13):
+        options["default"] = variable.__default__
+    args = (variable.__name__, *getattr(variable, "__constraints__", ()))
+    return _rebuild.type_variable, (type(variable).__name__, args, options)
 
 
 def _new_type(new_type: Any, converter: Converter) -> Reduction:
@@ -135,8 +197,10 @@ def _is_named(obj: Any, converter: Converter) -> bool:
     return converter.receiver.can_import_module(obj.__module__) and not guarded
 
 
-def _missing(marker: object, converter: Converter) -> Reduction:
-    return getattr, (dataclasses, "MISSING")
+def _dataclass_marker(marker: Any, converter: Converter) -> Reduction:
+    """Send by name the markers that `dataclasses` compares by identity."""
+    name = next((name for name, value in vars(dataclasses).items() if value is marker), None)
+    return NotImplemented if name is None else (_rebuild.imported_global, ("dataclasses", name))
 
 
 def _mapping_proxy(proxy: Any, converter: Converter) -> Reduction:
@@ -144,17 +208,19 @@ def _mapping_proxy(proxy: Any, converter: Converter) -> Reduction:
     return _rebuild.mapping_proxy, (python_internals.viewed_mapping(proxy),)
 
 
-_FIELD_KIND, _MISSING = python_internals.dataclass_marker_types()
 BY_TYPE: dict[type, Conversion] = {
     type: _class,
-    **dict.fromkeys((classmethod, staticmethod, property, types.GetSetDescriptorType, types.CellType), _descriptor),
-    typing.TypeVar: _type_variable,
+    **dict.fromkeys(_DESCRIPTORS, _descriptor),
+    types.GetSetDescriptorType: _native_descriptor,
+    types.CellType: _cell,
+    **dict.fromkeys(_TYPE_VARIABLES, _type_variable),
     typing.NewType: _new_type,
-    _FIELD_KIND: _as_cloudpickle_does,
-    _MISSING: _missing,
+    **dict.fromkeys(python_internals.dataclass_marker_types(), _dataclass_marker),
     types.MappingProxyType: _mapping_proxy,  # here because every dataclass holds one
 }
 
 
 def for_class(cls: type) -> Conversion | None:
+    if issubclass(cls, _DESCRIPTORS) and not pickles_itself(cls):
+        return _descriptor
     return _class if issubclass(cls, type) else None

@@ -32,6 +32,8 @@ def goes_by_name(thing: Any, converter: Converter) -> bool:
         converter.distrusted_a_name |= resolves(thing)
         return False
     if thing.__module__ in MAIN_NAMES and converter.destination.is_child:
+        if type(thing) is not types.FunctionType and thing in converter.conversions:  # an instance came first
+            converter.reachable.instance_classes.update(thing.__mro__)
         inferred.from_script(thing, converter)
     converter.reachable.modules.add(thing.__module__)
     return True

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import io
 import os
-import pickle
 import sys
 import types
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._pickling import fingerprints
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, then
 from spawnsafe._pickling.inspection import names_in, namespace_of, pickles_itself
 from spawnsafe._pickling.receiver_imports import is_current
 
-_MACHINERY = frozenset({"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__"})
+_MACHINERY = frozenset(
+    {"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__", _rebuild.HOME_KEY}
+)
 
 
 def globals_for(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
@@ -29,18 +30,22 @@ def _find_home(namespace: dict[str, Any], converter: Converter) -> tuple[Call, b
     name = converter.receiver.module_of(namespace)
     if name is not None and token not in _rebuild.arrived:
         return Call(_rebuild.imported_globals, name), True
+    name, is_imported = str(namespace.get("__name__")), is_current(namespace)
+    is_main = name in _rebuild.MAIN_NAMES
     if converter.destination.outlives_process:
         token = None
     elif token is None:
         token = os.urandom(16).hex()
-        _rebuild.homes[token] = namespace
-    file = namespace.get("__file__") if is_current(namespace) else None
-    home = Call(_rebuild.home, token, str(namespace.get("__name__")), file, namespace.get("__package__"))
-    return home, receiver_knows(token, converter)
+        _rebuild.add_home(token, namespace, lasting=is_main and is_imported)
+    file = namespace.get("__file__") if is_imported else None
+    home = Call(_rebuild.home, token, name, file, namespace.get("__package__"))
+    # By the time that a message comes back, its first sender may have let go of the globals.
+    may_be_gone = converter.destination is Destination.MESSAGE and not is_main
+    return home, receiver_knows(token, converter) and not may_be_gone
 
 
 def receiver_knows(token: str | None, converter: Converter) -> bool:
-    """A forked child knows all tokens, and a reply goes to the process that the token came from."""
+    """Return whether the receiver has the class or globals of a token: it is a fork, or the token came from it."""
     if converter.destination is Destination.FORKED_CHILD:
         return True
     return token in _rebuild.arrived and converter.receiver.trusts_main and not converter.destination.outlives_process
@@ -51,33 +56,19 @@ def has_arrived(namespace: dict[str, Any]) -> bool:
 
 
 def _known_token(namespace: dict[str, Any]) -> str | None:
-    receiver = list(_rebuild.homes.items())
-    return next((token for token, home in reversed(receiver) if _rebuild.namespace(home) is namespace), None)
+    entries = list(_rebuild.homes.items())
+    return next((token for token, entry in reversed(entries) if _rebuild.namespace(entry.home) is namespace), None)
 
 
 def provide(home: Call, name: str, value: Any, converter: Converter) -> Call:
+    """Return the step that gives the receiver a global, unless it has its own."""
     if converter.destination is Destination.MESSAGE:  # a pool's worker gets the same global with every task
-        return Call(_rebuild.refresh, home, name, _fingerprint(value), value)
+        return Call(_rebuild.refresh, home, name, fingerprints.deep(value), value)
     return Call(_rebuild.provide, home, name, value, label=f"<global {name}>")
 
 
-class _Fingerprinter(pickle.Pickler):
-    def persistent_id(self, obj: Any) -> int | None:
-        by_identity = callable(obj) or issubclass(type(obj), types.ModuleType) or hasattr(type(obj), "data_ptr")
-        return id(obj) if by_identity else None
-
-
-def _fingerprint(value: Any) -> int:
-    """Changes when the sender rebinds or edits the value."""
-    try:
-        _Fingerprinter(stream := io.BytesIO()).dump(value)
-    except Exception:
-        return id(value)
-    return hash(stream.getvalue())
-
-
 def submodule_imports(code: types.CodeType, values: list[Any], converter: Converter) -> list[Call]:
-    """`import xml.dom` binds only `xml`, so a function that says `xml.dom` needs that import made again."""
+    """Return steps that import the submodules which code reaches as attributes, as `xml.dom` through `xml`."""
     pending = [value for value in values if issubclass(type(value), types.ModuleType)]
     names = names_in(code) if pending else set()
     imports = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import subprocess
 import sys
 import weakref
@@ -13,6 +14,7 @@ from spawnsafe import _rebuild
 from spawnsafe._pickling.converter import Conversion, Converter, Destination, Reduction, Unsendable
 from spawnsafe._pickling.inspection import pickles_itself
 from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._platform import system
 
 # The ends of pipes, and so of queues, that were sent to a spawned child, with what that child can import.
 sent_connections: weakref.WeakKeyDictionary[Any, ReceiverImports] = weakref.WeakKeyDictionary()
@@ -21,30 +23,42 @@ _CONNECTIONS = (connection.Connection, getattr(connection, "PipeConnection", con
 
 
 def handle_types() -> tuple[type, ...]:
-    """What stands for a running child. A `Process` that has not been started holds none of these."""
-    popen = sys.modules.get("multiprocessing.popen_fork")
-    return (subprocess.Popen, popen.Popen) if popen else (subprocess.Popen,)
+    """Return the types that stand for a running child. A `Process` that has not been started holds none of them."""
+    modules = (sys.modules.get(f"multiprocessing.popen_{method}") for method in ("fork", "spawn_win32"))
+    return subprocess.Popen, *(module.Popen for module in modules if module)
 
 
 def _handle(handle: Any, converter: Converter) -> Reduction:
     raise Unsendable("process")
 
 
+def _for_each_child(obj: Any, converter: Converter) -> Reduction:
+    """Attach what the system can hand to only one child, so that the transport reduces it again for each."""
+    if converter.destination is Destination.CHILD and issubclass(type(obj), system.PICKLED_PER_CHILD):
+        return converter.attach(id(obj), obj)
+    return NotImplemented
+
+
 def _semaphore(semaphore: Any, converter: Converter) -> Reduction:
     # A lock from the fork context refuses to be pickled, but a forked child has it already.
     if converter.destination is Destination.FORKED_CHILD:
         return converter.attach(id(semaphore), semaphore)
-    return NotImplemented
+    return _for_each_child(semaphore, converter)
+
+
+def _socket(end: Any, converter: Converter) -> Reduction:
+    if converter.speculating:  # a spare copy of one end would keep the other from ever seeing the end of the data
+        raise Unsendable("live-only")
+    return _for_each_child(end, converter)
 
 
 def _connection(end: Any, converter: Converter) -> Reduction:
-    # Outside a process start, a connection would quietly go as the number of a descriptor.
-    # A spare copy of a pipe's end would keep its reader from ever seeing the end of the data.
-    if converter.destination.outlives_process or converter.speculating:
+    if converter.destination.outlives_process:  # it would quietly go as the number of a descriptor
         raise Unsendable("live-only")
+    reduction = _socket(end, converter)
     if converter.destination in (Destination.CHILD, Destination.NESTED):
         sent_connections[end] = converter.receiver
-    return NotImplemented
+    return reduction
 
 
 def _manager_proxy(proxy: Any, converter: Converter) -> Reduction:
@@ -55,7 +69,7 @@ def _manager_proxy(proxy: Any, converter: Converter) -> Reduction:
 
 
 def _environment(environment: Any, converter: Converter) -> Reduction:
-    """A copy would be cut off from the child's own, which starts out the same."""
+    """Give a child its own `os.environ`, which starts out the same. A copy would be cut off from it."""
     if environment is not os.environ or not converter.destination.is_child:
         return NotImplemented
     converter.note("environment", environment)
@@ -73,4 +87,8 @@ def for_class(cls: type) -> Conversion | None:
         return _semaphore
     if issubclass(cls, _CONNECTIONS):
         return _connection
+    if issubclass(cls, socket.socket):
+        return _socket
+    if issubclass(cls, system.PICKLED_PER_CHILD):
+        return _for_each_child
     return _manager_proxy if managers and issubclass(cls, managers.BaseProxy) else None

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, then
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, Unsendable, then
 from spawnsafe._pickling.inspection import is_storage, pickles_itself
-from spawnsafe._upstream import mp_internals, torch_internals
+from spawnsafe._upstream import device_internals, mp_internals, torch_internals
 
 # From this size an array travels beside the stream, so that ranks can map it and need not copy it.
 _LARGE_ARRAY = 1 << 16
@@ -41,9 +41,29 @@ def _storage(storage: Any, converter: Converter) -> Reduction:
     if not converter.destination.has_attachments:
         return NotImplemented
     key = ("storage", torch_internals.storage_identity(storage))
-    if converter.speculating and key not in converter.attachments and storage.nbytes() and not storage.is_shared():
-        return _private_copy(storage, converter)
+    if key not in converter.attachments and storage.device.type != "cpu":
+        _check_device_storage(storage, converter)
+    elif key not in converter.attachments and _must_stay_in_place(storage, converter):
+        return _rebuild.last, (converter.once(("private", *key), lambda: _private_copy(storage, converter)),)
     return converter.attach(key, storage)
+
+
+def _check_device_storage(storage: Any, converter: Converter) -> None:
+    if converter.speculating:  # opening it would start the device in a child that may have no use for it
+        raise Unsendable("live-only")
+    if converter.destination is Destination.CHILD:
+        try:
+            converter.ask(storage, device_internals.try_sharing)
+        except Exception as error:
+            raise Unsendable("device-tensor") from error
+
+
+def _must_stay_in_place(storage: Any, converter: Converter) -> bool:
+    """Return whether sharing a CPU storage could change the parent, where torch would have left it alone."""
+    if not converter.destination.is_child or not storage.nbytes() or storage.is_shared():
+        return False
+    # torch fixes the size of a storage whose memory another library uses too. Moving it would part the two.
+    return converter.speculating or (converter.in_inferred_global and not storage.resizable())
 
 
 def _share_now(storage: Any) -> Reduction:
@@ -56,18 +76,17 @@ def _share_now(storage: Any) -> Reduction:
     return torch.Tensor.untyped_storage, (Call(function, *args),)
 
 
-def _private_copy(storage: Any, converter: Converter) -> Reduction:
-    """Send a storage's bytes, which leaves it where it is."""
-    host = storage.cpu()
-    memory: Any = (ctypes.c_char * host.nbytes()).from_address(host.data_ptr())
-    memory.owner = host
-    return _storage_over, (_attach(pickle.PickleBuffer(memory), converter), str(storage.device))
+def _private_copy(storage: Any, converter: Converter) -> Call:
+    """Return what loads as a copy of a CPU storage, which stays where it is."""
+    memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    return Call(_storage_over, _attach(pickle.PickleBuffer(memory), converter))
 
 
-def _storage_over(memory: memoryview, device: str) -> Any:
+def _storage_over(memory: memoryview) -> Any:
     import torch
 
-    return torch.frombuffer(memory, dtype=torch.uint8).to(device).untyped_storage()
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 def _note_lost_history(tensor: Any, converter: Converter) -> None:
@@ -90,6 +109,10 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
     if type(tensor) is torch.nn.Parameter:
         torch.utils.hooks.warn_if_has_hooks(tensor)
         function, args = _rebuild.parameter, (type(tensor), tensor.data, tensor.requires_grad)
+    elif tensor.device.type == "xla" and converter.destination is Destination.PARENT:
+        # Reading one computes it, so the transport reads them all together.
+        function, args = converter.attach(id(tensor), tensor)
+        function, args = torch.Tensor.requires_grad_, (Call(function, *args), tensor.requires_grad)
     elif tensor.is_meta and tensor.storage_offset() and converter.destination.has_attachments:
         # Plain pickle forgets the offset, which torch's launcher keeps.
         layout = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import Conversion, Converter, Reduction, then
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
 from spawnsafe._pickling.inspection import fields
 from spawnsafe._upstream import torch_internals
 
 
 def _parametrized(module: Any, converter: Converter) -> Reduction:
-    """Parametrizing gives a module a class of its own, whose `__getstate__` only raises."""
+    """Send a parametrized module with the state of its original class. Its own `__getstate__` only raises."""
     converter.note("parametrized", module)
     cls = type(module)
     getstate = getattr(cls.__mro__[1], "__getstate__", fields)
@@ -20,16 +21,36 @@ def _parametrized(module: Any, converter: Converter) -> Reduction:
 
 
 def _script_module(module: Any, converter: Converter) -> Reduction:
+    """Send a scripted module as an archive of its code, followed by its real tensors, children and Python attributes.
+
+    That keeps the tensors shared, tied and known to an optimizer, and a child the same object wherever else it is.
+    """
     converter.note("torchscript", module)
-    # The archive has copies. The real tensors follow, so they stay shared, tied, and known to an optimizer.
-    tensors = dict(module.named_parameters(remove_duplicate=False))
-    tensors.update(module.named_buffers(remove_duplicate=False))
-    return then(_rebuild.script_module, (module.save_to_buffer(),), _rebuild.set_script_tensors, tensors)
+    if torch_internals.compiled_module(module) is not module:  # a traced module only wraps the scripted one
+        return then(_rebuild.blank, (type(module), (), {}), _rebuild.set_fields, fields(module))
+    make, *args = converter.once((_script_module, id(module)), lambda: (_rebuild.script_module,))
+    steps = []
+    if not args:
+        args = [torch_internals.archive_without_tensors(module)]
+        tensors = dict(module.named_parameters(remove_duplicate=False))
+        tensors.update(module.named_buffers(remove_duplicate=False))
+        steps.append(Call(_rebuild.set_script_tensors, module, tensors))
+    for name, child in torch_internals.script_children(module).items():
+        inner = torch_internals.compiled_module(child)
+        converter.once((_script_module, id(inner)), functools.partial(tuple, (getattr, module, name)))
+        steps.append(Call(_rebuild.set_script_child, module, name, labelled(f".{name}", (inner, child))))
+    attributes = torch_internals.python_attributes(module).items()
+    extras = [Call(_rebuild.add_script_attribute, module, name, value, label=f".{name}") for name, value in attributes]
+    return then(make, tuple(args), _rebuild.ignore, steps + converter.best_effort(extras))
 
 
 def _script_function(function: Any, converter: Converter) -> Reduction:
     converter.note("torchscript", function)
-    return _rebuild.script_function, (function.save_to_buffer(),)
+    if not any(argument.has_default_value() for argument in function.schema.arguments):
+        return _rebuild.script_function, (function.save_to_buffer(),)
+    # An archive does not keep a function's defaults.
+    signature = function.code.partition(") -> ")[0] + ")"
+    return _rebuild.script_function_with_defaults, (function.save_to_buffer(), function.name, signature)
 
 
 def _script_method(method: Any, converter: Converter) -> Reduction:
