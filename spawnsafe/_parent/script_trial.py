@@ -66,7 +66,7 @@ def _is_plainly_guarded(script: Script) -> bool:
     with warnings.catch_warnings(), contextlib.suppress(OSError, SyntaxError, ValueError):
         warnings.simplefilter("ignore")
         tree = ast.parse(Path(script.path).read_bytes())
-        lines = [frame.f_lineno for frame in frames if frame.f_globals is frames[0].f_globals]
+        lines = [frame.line for frame in frames if frame.namespace is frames[0].namespace]
         tests = [node.test for line in lines for node in main_guard.enclosing(tree, line) if isinstance(node, ast.If)]
         return any(main_guard.truth_on_import(test) is not None for test in tests)
     return False

@@ -16,7 +16,7 @@ from spawnsafe._pickling.reachable import ReachableCode
 from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
 
-# torch's launcher uses 4. Under 5, a read-only array would arrive read-only.
+# What multiprocessing uses before Python 3.14. Only arrays differ under 5, and their reducer allows for that.
 PROTOCOL = 4
 PersistentId = Callable[[Any], Any]
 # What `__reduce__` returns, or NotImplemented to leave an object to pickle.
@@ -148,7 +148,8 @@ class Converter:
         self.speculative_steps: list[Callable[[], list[Call]]] = []
         # True while those steps are written. They must leave the sender's objects as they are.
         self.speculating = False
-        self.in_inferred_global = False
+        # True while any extra is written.
+        self.in_extra = False
         # The path to the object being reduced. Only the tracing pickler knows it.
         self.location: ObjectPath | None = None
         # Set when something goes by value that plain pickle would have sent by name.
@@ -208,18 +209,17 @@ class Converter:
 
     def unwritten_extras(self) -> Iterator[Extra]:
         """Yield each extra once, including those that writing the earlier ones adds. The speculative ones come last."""
+        self.in_extra = True
         while self._written_extras < len(self.extras) or self.speculative_steps:
             if self._written_extras < len(self.extras):
-                extra = self.extras[self._written_extras]
                 self._written_extras += 1
-                self.in_inferred_global = extra.step.function is _rebuild.provide
-                yield extra
+                yield self.extras[self._written_extras - 1]
             else:
                 self.location = None
                 steps = self.speculative_steps.pop(0)()
                 self.speculating = self.speculating or bool(steps)
                 self.best_effort(steps)
-        self.speculating = self.in_inferred_global = False
+        self.speculating = self.in_extra = False
 
     def savepoint(self) -> Callable[[], None]:
         """Return a function that forgets what the pass collects from now on, for a step that can't be written."""

@@ -77,16 +77,16 @@ def surely_launches_on_import(tree: ast.Module, frames: list[FrameInfo]) -> bool
     if any(inner and not outer for outer, inner in itertools.pairwise(in_script)):
         return False
     for frame in itertools.compress(frames, in_script):
-        if any(_may_hold_back(node, frame.line, knows_itself) for node in _enclosing(tree, frame.line)):
+        if any(_may_hold_back(node, frame.line, knows_itself) for node in enclosing(tree, frame.line)):
             return False
     return not _other_module_may_guard(tree, frames)
 
 
-def _enclosing(node: ast.AST, line: int) -> Iterator[ast.AST]:
+def enclosing(node: ast.AST, line: int) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if getattr(child, "lineno", line) <= line <= getattr(child, "end_lineno", line):
             yield child
-            yield from _enclosing(child, line)
+            yield from enclosing(child, line)
 
 
 def _may_hold_back(node: ast.AST, line: int, knows_itself: bool) -> bool:
@@ -121,7 +121,7 @@ def _other_module_may_guard(script: ast.Module, frames: list[FrameInfo]) -> bool
 
 def _deciding_tests(tree: ast.Module, line: int) -> Iterator[ast.AST]:
     """Yield the tests that decide whether a line is reached: those around it, and those of earlier returns."""
-    for node in _enclosing(tree, line):
+    for node in enclosing(tree, line):
         if isinstance(node, _CONDITIONAL):
             yield getattr(node, "test", None) or getattr(node, "subject", node)
         elif isinstance(node, _FUNCTIONS):

@@ -31,6 +31,15 @@ def reduce_tensor_data(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]
     return tensor._reduce_ex_internal(4)
 
 
+def rebuild_unlisted(rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Rebuild a sparse tensor, and take it off the list that keeps it alive until the next `torch.load`."""
+    import torch
+
+    tensor, listed = rebuild(*args), torch._utils._sparse_tensors_to_validate
+    listed[:] = [other for other in listed if other is not tensor]
+    return tensor
+
+
 def is_tensor_subclass_rebuild(function: object) -> bool:
     import torch
 

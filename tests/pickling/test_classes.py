@@ -370,3 +370,23 @@ def test_a_pool_follows_edits_of_a_local_class_and_keeps_its_own():
         (0.2, {}, "the worker's", "first", True, False),
         (0.2, {"key": 1}, "the worker's", "second", False, True),
     ]
+
+
+def test_classes_that_hold_their_instance_or_their_subclasses():
+    class Single:
+        instance = None
+
+        def __new__(cls):
+            cls.instance = cls.instance or super().__new__(cls)
+            return cls.instance
+
+    class Base:
+        known = []
+
+        def __init_subclass__(cls):
+            Base.known.append(cls)
+
+    class Sub(Base): ...
+
+    Single().value = 1
+    assert in_rank(lambda one, sub: (Single() is one, one.value, Base.known), Single(), Sub) == (True, 1, [Sub])

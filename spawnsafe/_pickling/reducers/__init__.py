@@ -46,7 +46,8 @@ def find_conversion(cls: type, converter: Converter) -> Conversion | None:
 
 
 def find_code_conversion(cls: type, converter: Converter) -> Conversion | None:
-    return _CODE_BY_TYPE.get(cls) or (None if cls in converter.dispatch_table else classes.for_class(cls))
+    """Return the conversion for a class in a message."""
+    return None if _has_foreign_reducer(cls, converter) else _CODE_BY_TYPE.get(cls) or classes.for_class(cls)
 
 
 def find_own_hook(cls: type, converter: Converter) -> Conversion | None:
@@ -58,12 +59,21 @@ def find_own_hook(cls: type, converter: Converter) -> Conversion | None:
     return _ask if has_user_hooks(cls) and not issubclass(cls, type) else None
 
 
+def _has_foreign_reducer(cls: type, converter: Converter) -> bool:
+    """Return whether the program has told pickle or multiprocessing how to send a class. That overrules us."""
+    if cls not in converter.dispatch_table or cls in (type, types.FunctionType, types.CodeType, types.MethodType):
+        return False
+    reducer = converter.dispatch_table[cls]
+    package = str(getattr(getattr(reducer, "func", reducer), "__module__", "")).partition(".")[0]
+    return reducer is copyreg.dispatch_table.get(cls) or package not in ("multiprocessing", "torch", "spawnsafe")
+
+
 def _ask(obj: object, converter: Converter) -> object:
     return converter.ask(obj)
 
 
 def _built_in(cls: type, converter: Converter) -> Conversion | None:
-    if cls in copyreg.dispatch_table and cls not in _CODE_BY_TYPE:
+    if _has_foreign_reducer(cls, converter):
         return find_own_hook(cls, converter)
     if cls in _BY_TYPE:
         return _BY_TYPE[cls]

@@ -26,6 +26,8 @@ _ABSENT = object()
 _LITERALS = (str, int, float, bool, bytes, type(None))
 _BUILTIN_TYPE_NAMES = {cls: name for name, cls in vars(types).items() if type(cls) is type}
 _DESCRIPTORS = (property, classmethod, staticmethod)
+# With one of these hooks, an instance can't be made without the class's own `__new__`.
+_CALL_NEW = ("__reduce_ex__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")
 _TYPE_VARIABLES = [getattr(typing, name) for name in ("TypeVar", "ParamSpec", "TypeVarTuple") if hasattr(typing, name)]
 
 
@@ -54,8 +56,7 @@ def _class(cls: type, converter: Converter) -> Reduction:
         converter.note("class-keywords", cls)
     # A sender's process id lets its later messages bring the attributes up to date.
     sender = 0 if converter.destination.outlives_process or converter.destination is Destination.PARENT else os.getpid()
-    # Special methods first: filling the others may meet an instance, which needs them in order to load.
-    for name, value in sorted(attributes.items(), key=lambda item: not item[0].startswith("__")):
+    for name, value in sorted(attributes.items(), key=lambda item: _filling_order(cls, *item)):
         version = _fingerprints(vars(cls)[name], converter) if sender else ()
         steps.append(Call(_rebuild.fill_class, cls, name, sender, version, value, label=f".{name}"))
 
@@ -87,13 +88,22 @@ def _body_and_attributes(cls: type, converter: Converter) -> tuple[dict[str, Any
         for name, value in vars(cls).items()
         if name not in python_internals.CLASS_MACHINERY and name not in members and not _is_layout(value, cls)
     }
-    body = {name: attributes.pop(name) for name in ("__module__", "__dict__") if name in attributes}
+    body: dict[str, Any] = {name: attributes.pop(name) for name in ("__module__", "__dict__") if name in attributes}
     body["__qualname__"] = cls.__qualname__
     if "__orig_bases__" in attributes:
         body["__orig_bases__"] = vars(cls)["__orig_bases__"]
     if "__slots__" in attributes:
         body["__slots__"] = vars(cls)["__slots__"]
     return body, attributes
+
+
+def _filling_order(cls: type, name: str, value: Any) -> int:
+    """Put methods and constants first: another attribute may hold an instance, which needs them in order to load."""
+    if name == "__new__" and not pickles_itself(cls, hooks=_CALL_NEW):
+        return 3  # a singleton's would read the very attribute that is being loaded
+    if name.startswith("__"):
+        return 0
+    return 1 if type(value) in (*_LITERALS, *_DESCRIPTORS, types.FunctionType) else 2
 
 
 def _is_layout(value: Any, cls: type) -> bool:

@@ -18,13 +18,27 @@ _LARGE_ARRAY = 1 << 16
 
 
 def _array(array: Any, converter: Converter) -> Reduction:
-    # Under torch's protocol an array arrives in native byte order and contiguous. Protocol 5 would keep it as it is.
-    if array.nbytes < _LARGE_ARRAY or not converter.destination.has_attachments:
+    """Send an array laid out as multiprocessing's pickle would leave it, and a large one beside the stream."""
+    if not converter.destination.has_attachments:
         return NotImplemented
-    if not array.dtype.isnative or array.dtype.hasobject:
-        return NotImplemented
-    function, args, *rest = (array if array.flags.forc else array.copy("C")).__reduce_ex__(5)
-    return function, tuple(_attach(arg, converter) if type(arg) is pickle.PickleBuffer else arg for arg in args), *rest
+    is_large = array.nbytes >= _LARGE_ARRAY
+    if pickle.DEFAULT_PROTOCOL < 5:  # there an array arrives writable, contiguous and in native byte order
+        if not is_large or not array.dtype.isnative or array.dtype.hasobject:
+            return NotImplemented
+        array = array if array.flags.forc else array.copy("C")
+
+    def place(buffer: pickle.PickleBuffer) -> Any:
+        is_read_only = buffer.raw().readonly and pickle.DEFAULT_PROTOCOL >= 5
+        if not is_large:
+            return (bytes if is_read_only else bytearray)(buffer.raw())
+        return Call(_read_only, _attach(buffer, converter)) if is_read_only else _attach(buffer, converter)
+
+    function, args, *rest = array.__reduce_ex__(5)
+    return function, tuple(place(arg) if type(arg) is pickle.PickleBuffer else arg for arg in args), *rest
+
+
+def _read_only(buffer: Any) -> memoryview:
+    return memoryview(buffer).toreadonly()
 
 
 def _attach(buffer: pickle.PickleBuffer, converter: Converter) -> Call:
@@ -63,7 +77,7 @@ def _must_stay_in_place(storage: Any, converter: Converter) -> bool:
     if not converter.destination.is_child or not storage.nbytes() or storage.is_shared():
         return False
     # torch fixes the size of a storage whose memory another library uses too. Moving it would part the two.
-    return converter.speculating or (converter.in_inferred_global and not storage.resizable())
+    return converter.speculating or (converter.in_extra and not storage.resizable())
 
 
 def _share_now(storage: Any) -> Reduction:
@@ -123,6 +137,8 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
     else:
         function, args = torch_internals.reduce_tensor_data(tensor)
         args = _with_typed_storage(args)
+        if tensor.layout is not torch.strided and converter.destination.has_attachments:
+            function, args = torch_internals.rebuild_unlisted, (function, args)
     if (tensor.is_conj() or tensor.is_quantized) and converter.destination.is_child:
         converter.note("tensor-kind", tensor)
     if not vars(tensor):
