@@ -117,6 +117,10 @@ class PerProcess(ObjectProxy):  # type: ignore[misc]
     def __anext__(self) -> Any:
         return anext(self._self_source.get())
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*_unwrapped(args), **{name: _unwrapped(value) for name, value in (kwargs or {}).items()})
+
     def __repr__(self) -> str:
         return f"<per_process object from {self._self_source.place}>"
 
@@ -157,6 +161,12 @@ def _receive(factory: Callable[[], Any], place: str, token: bytes) -> PerProcess
     if len(_latest_received) > _KEPT:
         _latest_received.popitem(last=False)
     return PerProcess(source)
+
+
+def _unwrapped(argument: Any) -> Any:
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_unwrapped, argument))
+    return argument.__wrapped__ if type(argument) is PerProcess else argument
 
 
 def _is_inspection() -> bool:

@@ -16,9 +16,8 @@ from spawnsafe._upstream import python_internals
 class Advice(NamedTuple):
     """Why something is a finding, and what to do about it.
 
-    In either, {detail} is the finding's own detail. In a fix, {name} is its path. A line of a fix is a sentence,
-    or code that works as typed. Code is printed only where the object is an attribute of one of the user's classes:
-    {attribute} is then `self.` and its name, {made} the expression that makes it, and {dropped} what to leave out.
+    In either, {detail} is the finding's own detail. A line of a fix is a sentence, or code with a comment. The other
+    fields come from fix_code.py, and a line is printed only if all of its fields are known.
     """
 
     reason: str
@@ -26,12 +25,14 @@ class Advice(NamedTuple):
 
 
 PER_PROCESS = (
-    "Have each process make its own: give spawnsafe.per_process a function that creates it, and keep the result.\n"
-    "{attribute} = spawnsafe.per_process(lambda: {made})"
+    "Have each process make its own: give spawnsafe.per_process a function that creates it and sets it up.\n"
+    "import spawnsafe  # at the top of {file_without_import}\n"
+    "{attribute} = spawnsafe.per_process(lambda: {made})  # in class {maker}\n"
+    "# At {place}, put `spawnsafe.per_process(lambda: ` before what is assigned to {attribute}, and `)` after it."
 )
 LEAVE_OUT = (
     "If only this process uses it, leave it out of what you send.\n"
-    "def __getstate__(self): return {{**vars(self), {dropped}}}"
+    "def __getstate__(self): return {{**vars(self), {dropped}}}  # in class {owner}"
 )
 _OWN_OR_NONE = f"{PER_PROCESS}\n{LEAVE_OUT}"
 _SPAWN_CONTEXT = 'torch.multiprocessing.get_context("spawn")'
@@ -40,7 +41,7 @@ _OWN_FILE = "To write from several processes, give spawnsafe.per_process a funct
 CULPRITS = {
     "generator": Advice(
         "A generator or coroutine is a paused frame, which only this process can resume.",
-        f"{PER_PROCESS}\nOr keep its items in a list.\n{{attribute}} = list({{made}})",
+        f"{PER_PROCESS}\nOr keep its items in a list.\n{{attribute}} = list({{made}})  # in class {{maker}}",
     ),
     "held-lock": Advice(
         "The lock is held, and nothing in a rank would ever release a copy.",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import string
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from spawnsafe._pickling.converter import Unsendable
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.tracing_pickler import PickleFailure
-from spawnsafe._report import advice, blame, errors, paths, sizes, text
+from spawnsafe._report import advice, blame, errors, fix_code, paths, sizes
 from spawnsafe._report.report import Finding, PreflightError, Report, preflight_error
 from spawnsafe._tracebacks import drop_own_frames
 
@@ -117,8 +117,8 @@ def group_findings(raw_findings: Iterable[RawFinding]) -> list[Finding]:
     for raw in raw_findings:
         if raw.kind in _OF_THE_WHOLE and raw.location and (outer := blame.outermost(raw.location)) is not raw.location:
             raw = raw._replace(location=outer, subject=type(outer.obj))
-        if "{dropped}" in _ADVICE.get(raw.kind, ("", ""))[1] and (attribute := blame.users_attribute(raw.location)):
-            to_drop.setdefault(attribute.owner, {})[attribute.name] = None
+        if "{dropped}" in _ADVICE.get(raw.kind, ("", ""))[1] and (attribute := fix_code.users_attribute(raw.location)):
+            to_drop.setdefault(attribute.owner, {}).update(dict.fromkeys(attribute.aliases))
         key = (raw.kind, raw.subject, raw.name, paths.path(raw.location, any_key=True))
         alike.setdefault(key, {}).setdefault(raw.location or object(), raw)
     found = []
@@ -158,21 +158,13 @@ def _culprits(failures: Iterable[PickleFailure]) -> list[RawFinding]:
 
 def _finding(raw: RawFinding, to_drop: Mapping[type, Iterable[str]]) -> Finding:
     reason, fix = _ADVICE.get(raw.kind) or (advice.CONVERSIONS[raw.kind], "")
-    path = raw.name or (paths.path(raw.location) if raw.location else _UNKNOWN_PLACE)
-    attribute = blame.users_attribute(raw.location) if fix else None
-    fields = {"name": path, "detail": raw.detail}
-    code = {}
-    if attribute is not None:
-        code["attribute"] = f"self.{attribute.name}"
-        if "{made}" in fix and (made := blame.creating_code(attribute)):
-            code["made"] = made
-        if attribute.can_drop:
-            code["dropped"] = ", ".join(f"{name!r}: None" for name in to_drop.get(attribute.owner, ()))
+    fields = {"detail": raw.detail}
+    if attribute := fix_code.users_attribute(raw.location) if fix else None:
+        fields |= fix_code.for_leaving_out(attribute.owner, to_drop.get(attribute.owner, ()))
+        fields |= fix_code.for_wrapping(attribute) if "{made}" in fix else {}
     lines = []
     for line in fix.splitlines():
-        needs = {name for _, name, _, _ in string.Formatter().parse(line) if name} - fields.keys()
-        if not needs:
+        with contextlib.suppress(KeyError):
             lines.append(line.format(**fields))
-        elif attribute is not None and needs <= code.keys():
-            lines.append(f"{line.format(**fields, **code)}{text.CODE_REMARK}{attribute.owner.__name__}")
+    path = raw.name or (paths.path(raw.location) if raw.location else _UNKNOWN_PLACE)
     return Finding(raw.kind, path, paths.type_name(raw.subject), reason.format(**fields), "\n".join(lines))

@@ -13,9 +13,7 @@ _PLACES = 20
 _KINDS = 10
 _BRIEF_PLACES = 8
 _LARGE = 1 << 20
-# Ends each line of code in a fix, before the name of the class that the line belongs in.
-CODE_REMARK = "  # in class "
-_CODE_LINES = 4
+_CODE_LINES = 6
 _BY_VALUE = "The ranks don't import the script: the code that they need from it is sent by value."
 
 
@@ -85,7 +83,7 @@ def _merged_fix(findings: list[Finding]) -> Iterator[str]:
     for finding in findings:
         under: dict[str, None] = {}
         for line in finding.fix.splitlines():
-            if CODE_REMARK in line:
+            if "# " in line:
                 under[line] = None
             else:
                 under = code.setdefault(line, {})

@@ -234,6 +234,44 @@ def test_source_that_may_hold_a_secret_is_not_quoted(job_from):
     assert "hunter2" not in str(report) and "spawnsafe.per_process" in str(report)
 
 
+INHERITED = """
+import os, sqlite3
+
+class Base:
+    def __init__(self, root="."):
+        self.typed: object = sqlite3.connect(":memory:")
+        self.__private = sqlite3.connect("db")
+        self.first = self.second = sqlite3.connect(os.path.join(root, "labels.db"))
+
+    def count(self):
+        return [link.execute("select 1").fetchone()[0] for link in (self.typed, self.__private, self.second)]
+
+class Job(Base):
+    pass
+"""
+
+
+def test_fixes_for_a_base_class_in_a_file_that_does_not_import_spawnsafe(job_from):
+    lines = [line.strip() for line in str(refused(job_from(INHERITED))).splitlines() if "# " in line]
+    importing, typed, private, wrapping, leaving_out = lines
+    assert "labels.db" not in wrapping and typed.endswith("# in class Base")
+    source = INHERITED.splitlines()
+    source[0], source[5], source[6] = importing, " " * 8 + typed, " " * 8 + private
+    number, before, after = re.fullmatch(
+        r"# At job\w+\.py:(\d+), put `(.*?)` before .* and `(.*)` after it.", wrapping
+    ).groups()
+    targets, _, value = source[int(number) - 1].rpartition(" = ")
+    source[int(number) - 1] = f"{targets} = {before}{value}{after}"
+    assert in_rank(lambda job: job.count(), job_from("\n".join(source))) == [1, 1, 1]
+    assert in_rank(lambda job: job.second, job_from(applied(INHERITED, leaving_out))) is None
+
+
+def test_no_lambda_is_suggested_that_would_read_a_later_value(job_from):
+    made = "None\n        name = 'a'\n        self.link = sqlite3.connect(name)\n        name = 'b'"
+    report = refused(job_from(SOURCE.format(made=made)))
+    assert "lambda" not in str(report) and "spawnsafe.per_process" in str(report)
+
+
 def test_each_attribute_gets_its_own_line(job_from):
     text = str(refused(job_from(SOURCE.format(made="Refuses()\n        self.other = Refuses()"))))
     for name in ("part", "other"):

@@ -56,6 +56,11 @@ def test_storing_sending_and_saving_do_not_make_it(tmp_path):
     assert in_rank(lambda model: 1, model) == 1 and not made.exists()
 
 
+def test_torchs_functions_take_a_stand_in_for_a_tensor():
+    table = spawnsafe.per_process(lambda: torch.ones(1))
+    assert torch.cat([table, torch.add(table, other=table)]).tolist() == [1, 2]
+
+
 def test_each_copy_makes_its_own():
     labels = Labels()
     assert next(labels.by_closure) == next(labels.by_method) == 5
