@@ -127,7 +127,7 @@ def _children(asked_for: bool) -> Iterator[Finding]:
 
 def _python_threads() -> Iterator[Finding]:
     for thread in threading.enumerate():
-        known = mp_internals.is_multiprocessing_thread(thread) or _is_progress_monitor(thread)
+        known = mp_internals.is_multiprocessing_thread(thread) or _is_progress_monitor(thread) or _is_socket_helper(thread)
         known |= thread.name == "QueueFeederThread"  # one that is just ending has forgotten its target
         if thread is not threading.current_thread() and not known and not _is_kernel_thread(thread):
             yield Finding(
@@ -136,6 +136,11 @@ def _python_threads() -> Iterator[Finding]:
                 reason="A lock that it holds at the fork would stay locked in the ranks.",
                 fix="Start it after the launch or inside fn, or end it first.",
             )
+
+
+def _is_socket_helper(thread: threading.Thread) -> bool:
+    """True for the thread that pyzmq starts once a kernel has sent a large output. A child starts its own."""
+    return type(thread).__module__ == "zmq.utils.garbage"
 
 
 def _is_kernel_thread(thread: threading.Thread) -> bool:

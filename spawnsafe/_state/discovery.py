@@ -8,8 +8,10 @@ whole, or not at all.
 from __future__ import annotations
 
 import collections
+import contextvars
 import copy
 import enum
+import functools
 import linecache
 import random
 import sys
@@ -28,7 +30,7 @@ from spawnsafe._pickling.reducers.modules import globals_for
 from spawnsafe._state import fields
 from spawnsafe._state.fields import Kind
 from spawnsafe._state.libraries import Libraries, Patch
-from spawnsafe._state.project import ATOMS, Project, is_dunder, unwrap_descriptor
+from spawnsafe._state.project import ATOMS, Project, is_dunder, source_of, unwrap_descriptor
 from spawnsafe._upstream import python_internals
 
 # Larger or deeper containers are filled in one step, by the C pickler.
@@ -39,7 +41,7 @@ _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, set, collections.deque)
 _LOCKS = {type(threading.Lock()): _rebuild.lock, type(threading.RLock()): _rebuild.rlock}
 # Code that uses one of these may read a global without naming it.
-_DYNAMIC_LOOKUPS = frozenset({"globals", "eval", "exec", "__main__", "__globals__", "f_globals"})
+_DYNAMIC_LOOKUPS = frozenset({"globals", "eval()", "exec", "__main__", "__globals__", "f_globals"})
 
 
 class Step(NamedTuple):
@@ -148,6 +150,8 @@ def modules_to_send(project: Project) -> dict[str, dict[str, Any]]:
 def names_in(code: types.CodeType) -> Iterator[str]:
     """Yield the names and the short strings by which a function could reach a global or an attribute."""
     yield from code.co_names
+    if "eval" in code.co_names and "eval" in python_internals.global_names(code):  # the builtin, and not a model's
+        yield "eval()"
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
             yield from names_in(constant)
@@ -204,6 +208,8 @@ class Discovery:
         if name != "__main__":
             self.plan.last.append(Step(Call(fields.keep_only, target, "item", list(namespace), True), name))
         elif script is not None:
+            if deleted := [key for key in script.on_import - namespace.keys() if f"del {key}" in source_of(namespace)]:
+                self.plan.last.append(Step(Call(fields.remove, target, deleted), name))
             unbound = [(owner, key, values.pop(key)) for key in list(values) if not script.binds(key)]
         self._pending.append((owner, values))
         return unbound
@@ -314,6 +320,8 @@ class Discovery:
         if defined is not None and not (is_function and is_own) and (not is_function or _is_decorated(defined)):
             if self._is_fillable(type(outer)):
                 return None
+            if is_function and outer.__code__.co_filename == functools.__file__ and "registry" in vars(outer):
+                return step._replace(call=Call(fields.register_overloads, place, dict(outer.registry)))
             return step._replace(call=Call(fields.expect, place, described))  # a library's decorator made it
         if not is_function or self._receiver.is_guarded(outer):
             return None
@@ -341,6 +349,9 @@ class Discovery:
             if cls in _LOCKS:
                 self.plan.not_inherited.append(NotInherited("own-lock", step.path, cls, matters=False))
             return True
+        if cls is contextvars.ContextVar:
+            self._add_context_variable(value, place, step)
+            return True
         too_many = owner.depth and len(self.plan.twins) > _MAX_NESTED_TWINS
         if too_many or owner.depth > _MAX_DEPTH or not self._is_fillable(cls) or instance_dict(value) is value:
             return False
@@ -358,6 +369,11 @@ class Discovery:
             contents = fields.read(value, "item") if base in _DICTS else list(base.__iter__(value))  # type: ignore[attr-defined]
             self.plan.copies.append(step._replace(call=Call(fields.fill, value, contents), holder=value))
         return True
+
+    def _add_context_variable(self, variable: Any, place: fields.Place, step: Step) -> None:
+        self.plan.twins[id(variable)] = variable, Call(fields.twin_or, self._claimed, place, Call(fields.new_variable, variable.name))
+        if variable in (context := contextvars.copy_context()):
+            self.plan.copies.append(step._replace(call=Call(fields.set_variable, variable, context[variable])))
 
     def _add_fields(self, owner: Owner) -> None:
         values = fields.read(owner.target, owner.kind)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import ctypes
 import gc
 import importlib
@@ -90,6 +91,27 @@ def keep_only(owner: Any, kind: Kind, keys: list[Any], is_namespace: bool) -> No
             del owner[key]
         else:
             (type if isinstance(owner, type) else object).__delattr__(owner, key)  # type: ignore[attr-defined]
+
+
+def remove(namespace: dict[str, Any], names: list[str]) -> None:
+    for name in names:
+        namespace.pop(name, None)
+
+
+def new_variable(name: str) -> contextvars.ContextVar[Any]:
+    return contextvars.ContextVar(name)
+
+
+def set_variable(variable: contextvars.ContextVar[Any], value: Any) -> None:
+    variable.set(value)
+
+
+def register_overloads(place: Place, overloads: dict[type, Any]) -> None:
+    """Give a `functools.singledispatch` function the overloads that the import has not registered."""
+    function = get(*place)
+    for cls, overload in overloads.items():
+        if describe_layers(function.registry.get(cls)) != describe_layers(overload):
+            function.register(cls, overload)
 
 
 def fill(container: Any, contents: Any) -> None:
@@ -261,14 +283,14 @@ def original(module: str, qualname: str, layers: list[Any]) -> Any:
     return next(filter(is_it, gc.get_objects()))
 
 
-def private_storage(buffer: Any) -> Any:
+def private_storage(buffer: Any, device: str) -> Any:
     """Return a storage on a copy-on-write buffer. A small one is copied, so that it can be resized."""
     import torch
 
     if not len(buffer):
-        return torch.UntypedStorage(0)
+        return torch.UntypedStorage(0, device=device)
     data = torch.frombuffer(buffer, dtype=torch.uint8)
-    return (data.clone() if len(buffer) < 1 << 20 else data).untyped_storage()
+    return (data.clone() if len(buffer) < 1 << 20 else data).to(device).untyped_storage()
 
 
 def never_finalize(objects: list[Any]) -> None:

@@ -82,9 +82,9 @@ def _describe_handler(handler: logging.Handler) -> Description:
 
 
 def _is_worth_sending(handler: logging.Handler) -> bool:
-    """False for a NullHandler, for torch's own, and for pytest's, which collect records in its own process."""
-    package = type(handler).__module__.partition(".")[0]
-    return type(handler) is not logging.NullHandler and package not in ("_pytest", "torch")
+    """False for a NullHandler, for torch's own, and for those of pytest and IPython, which serve their own process."""
+    packages = {type(each).__module__.partition(".")[0] for each in (handler, handler.formatter)}
+    return type(handler) is not logging.NullHandler and packages.isdisjoint(("_pytest", "torch", "traitlets"))
 
 
 def files() -> list[str]:

@@ -235,16 +235,17 @@ class _Pass:
             return NotImplemented
         if storage.device.type == "meta" or (storage.device.type == "cpu" and storage.is_shared()):
             return NotImplemented
-        if is_argument and not (self._snapshot.copies_tensors and storage.device.type == "cpu"):
+        if is_argument and not self._snapshot.copies_tensors:
             return NotImplemented
-        if storage.device.type != "cpu":  # opening it would start the device in each child
+        if not is_argument and storage.device.type != "cpu":  # opening it would start the device in each child
             raise Unsendable("live-only")
 
         def make() -> Call:
-            memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-            memory.owner = storage
+            host = storage.cpu()
+            memory: Any = (ctypes.c_char * host.nbytes()).from_address(host.data_ptr())
+            memory.owner = host
             function, args = self._converter.attach(key, pickle.PickleBuffer(memory))
-            return Call(fields.private_storage, Call(function, *args))
+            return Call(fields.private_storage, Call(function, *args), str(storage.device))
 
         return _rebuild.last, (self._converter.once(key, make),)
 
