@@ -3,7 +3,7 @@
     python scripts/fork_states.py big_operation --repeat 50
 
 It prints each outcome with its count: "fork", or the kinds of blocker that refused it. A hang is an error.
-tests/test_fork_gate.py runs every state once.
+tests/fork/test_fork_gate.py runs every state once.
 """
 
 from __future__ import annotations
@@ -17,11 +17,14 @@ import ctypes
 import json
 import logging
 import multiprocessing
+import os
 import shutil
+import socket
 import sys
 import tempfile
 import threading
 import time
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +93,15 @@ def running(step: Callable[[], object], name: str) -> Iterator[None]:
         thread.join()
 
 
+def set_threads(count: int) -> None:
+    """Call `torch.set_num_threads`, and say if that has made a pool, which depends on torch's version."""
+    before = set(os.listdir("/proc/self/task"))
+    torch.set_num_threads(count)
+    time.sleep(0.1)
+    if set(os.listdir("/proc/self/task")) - before:
+        print("torch has made a pool", file=sys.stderr)
+
+
 def use_a_process_group() -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dist.all_reduce(torch.ones(1))
@@ -137,13 +149,13 @@ def big_tensor_to_share() -> State:
 @state
 def one_thread_then_two() -> State:
     start_openmp()
-    torch.set_num_threads(1)
+    set_threads(1)
     yield launch(lambda: (torch.set_num_threads(2), start_openmp(), torch.set_num_threads(1)))
 
 
 @state
 def four_threads() -> State:
-    torch.set_num_threads(4)
+    set_threads(4)
     yield launch()
 
 
@@ -197,14 +209,45 @@ def gloo_destroyed() -> State:
 
 
 @state
+def store_being_served() -> State:
+    listener = socket.create_server(("127.0.0.1", 0))
+    store = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
+    yield launch()
+    store.set("still", "served")
+
+
+@state
+def colab_inspector() -> State:
+    with running(lambda: time.sleep(0.01), "_colab_inspector_thread"):
+        yield launch()
+
+
+@state
+def tpu_initialised() -> State:
+    """A custom backend that is registered as TorchTPU registers its own."""
+    torch.utils.rename_privateuse1_backend("tpu")
+    torch._register_device_module("tpu", types.SimpleNamespace(is_initialized=lambda: True))
+    yield launch()
+
+
+@state
+def read_only_map() -> State:
+    with tempfile.TemporaryDirectory() as folder:
+        numpy.arange(3).tofile(path := Path(folder, "rows"))
+        rows = numpy.memmap(path, int, "r")
+        yield launch(lambda: numpy.testing.assert_equal(rows[2], 2), rows)
+
+
+@state
 def thread_holds_a_lock() -> State:
     lock = threading.Lock()
 
     def hold() -> None:
-        with lock:
-            time.sleep(0.05)
+        lock.acquire(timeout=0.05)
 
     with running(hold, "holder"):
+        while not lock.locked():
+            time.sleep(0.001)
         yield launch(lock.acquire)
 
 
@@ -235,7 +278,7 @@ def queue_in_use() -> State:
 
 @state
 def queue_being_fed() -> State:
-    """The feeder keeps asking for the GIL while the gate ends OpenBLAS's threads with a fork of its own."""
+    """The feeder keeps asking for the GIL while the gate ends OpenBLAS's threads."""
 
     class Busy:
         def __reduce__(self) -> Any:

@@ -9,7 +9,7 @@ from spawnsafe import _options
 
 @pytest.fixture(autouse=True)
 def no_variables(monkeypatch):
-    for name in ("FORK", "WARM", "GRACE_PERIOD", "LOG"):
+    for name in ("FORK", "WARM", "GRACE_PERIOD", "LOG", "INHERIT"):
         monkeypatch.delenv(f"SPAWNSAFE_{name}", raising=False)
 
 
@@ -70,3 +70,38 @@ def test_a_launch_names_a_bad_variable_and_its_value(monkeypatch, variable, text
 def test_a_launch_names_a_bad_keyword(keyword, value):
     with pytest.raises((TypeError, ValueError), match=f"^{keyword} must be"):
         spawnsafe.spawn(print, **{keyword: value})
+
+
+@pytest.mark.parametrize(
+    ("text", "keyword", "expected"),
+    [
+        ("", None, (None, set())),
+        (" True ", None, (True, set())),
+        ("OFF", None, (False, set())),
+        (" pytest , psutil,", None, (True, {"pytest", "psutil"})),
+        ("Pytest-Timeout", None, (True, {"pytest_timeout"})),
+        ("psutil", True, (True, {"psutil"})),
+        ("psutil", False, (False, set())),
+        ("0", ["pytest"], (True, {"pytest"})),
+    ],
+)
+def test_inherit_is_a_switch_or_names_packages(monkeypatch, text, keyword, expected):
+    monkeypatch.setenv("SPAWNSAFE_INHERIT", text)
+    inherit = _options.read({"inherit": keyword}).inherit
+    assert (inherit.on, inherit.packages) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("psutil,no_such_package", "'no_such_package', and no package of that name is installed"),
+        ("torch", "without 'torch'"),
+        ("logging", "without 'logging'"),
+        (2.5, "True, False or names"),
+        ([os], "True, False or names"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_bad_value_of_inherit_is_named(value, words):
+    with pytest.raises((TypeError, ValueError), match=f"^inherit must be .*{words}"):
+        spawnsafe.spawn(print, inherit=value)

@@ -127,7 +127,8 @@ def _children(asked_for: bool) -> Iterator[Finding]:
 
 def _python_threads() -> Iterator[Finding]:
     for thread in threading.enumerate():
-        known = mp_internals.is_multiprocessing_thread(thread) or _is_progress_monitor(thread) or _is_socket_helper(thread)
+        known = mp_internals.is_multiprocessing_thread(thread) or _is_progress_monitor(thread)
+        known |= _is_socket_helper(thread)
         known |= thread.name == "QueueFeederThread"  # one that is just ending has forgotten its target
         if thread is not threading.current_thread() and not known and not _is_kernel_thread(thread):
             yield Finding(

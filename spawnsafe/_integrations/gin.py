@@ -9,6 +9,7 @@ from gin import config
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.receiver_imports import resolves
+from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._state import providers
 
 
@@ -25,19 +26,34 @@ def _capture() -> providers.Parts:
             parts[f"constant {name}"] = Call(_set_item, "_CONSTANTS", name, value)
     parts["bindings"] = Call(_clear)
     for key, bindings in config._CONFIG.items():
-        parts[f"bindings of {'/'.join(filter(None, key))}"] = Call(_set_item, "_CONFIG", key, bindings)
+        parts[f"bindings of {'/'.join(filter(None, key))}"] = Call(_bind, "_CONFIG", *key, bindings)
     for key, value in config._SINGLETONS.items():
         parts[f"singleton {key}"] = Call(_set_item, "_SINGLETONS", key, value)
     for key, used in config._OPERATIVE_CONFIG.items():
-        parts[f"operative config of {'/'.join(filter(None, key))}"] = Call(_set_item, "_OPERATIVE_CONFIG", key, used)
+        parts[f"operative config of {'/'.join(filter(None, key))}"] = Call(_bind, "_OPERATIVE_CONFIG", *key, used)
     parts["modes"] = Call(_set_modes, config.config_is_locked(), config._INTERACTIVE_MODE, config._IMPORTS)
     return parts
 
 
 def _register(selector: str, target: Any, options: tuple[Any, ...]) -> None:
-    if selector not in config._REGISTRY:
+    if _here(selector) not in config._REGISTRY:
         with config.unlock_config():
             config.external_configurable(target, *options)
+
+
+def _here(selector: str) -> str:
+    """Return a selector as this process has it. A child imports the script under another name."""
+    module, _, rest = selector.partition(".")
+    renamed = (f"{name}.{rest}" for name in MAIN_NAMES if module in MAIN_NAMES)
+    return next((each for each in renamed if each in config._REGISTRY), selector)
+
+
+def _bind(table: str, scope: str, selector: str, bindings: dict[str, Any]) -> None:
+    _set_item(table, (scope, _here(selector)), bindings)
+
+
+def _reference(scopes: list[str], selector: str, evaluate: bool) -> Any:
+    return config.ConfigurableReference("/".join([*scopes, _here(selector)]), evaluate)
 
 
 def _clear() -> None:
@@ -54,7 +70,7 @@ def _set_modes(locked: bool, interactive: bool, imports: set[Any]) -> None:
 
 
 def _reduce_reference(reference: Any) -> tuple[Any, ...]:
-    return type(reference), ("/".join([*reference.scopes, reference.configurable.selector]), reference.evaluate)
+    return _reference, (reference.scopes, reference.configurable.selector, reference.evaluate)
 
 
 registry.register(config.ConfigurableReference, _reduce_reference)

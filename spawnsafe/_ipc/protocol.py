@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from spawnsafe._fork.child import Fallback
+    from spawnsafe._fork.fallback_rank import Fallback
     from spawnsafe._ipc.payload_file import PayloadFile, PayloadHandle
 
 # For a rank that did not finish, and whose real exit code was collected by someone else.

@@ -34,8 +34,8 @@ from spawnsafe._report.report import Finding, Report, warn
 from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
-    from spawnsafe._fork.child import Fallback
     from spawnsafe._fork.fallback import ToShare
+    from spawnsafe._fork.fallback_rank import Fallback
 
 # An integration sets this while a framework spawns where it would have forked. Such a launch has `inherit`, and its
 # ranks get their own copy of each tensor that is not shared already.
@@ -136,7 +136,7 @@ class Launch:
         to_share = self._ask_fork_gate(report)
         if to_share is None:
             raise findings.refusal(report, load_error, errors.stock_load_error(load_error))
-        from spawnsafe._fork.child import Fallback
+        from spawnsafe._fork.fallback_rank import Fallback
 
         report.warnings += self._lost_settings(imports_script=packer.receiver.script is not None)
         import_states = self._import_states(packer, report)

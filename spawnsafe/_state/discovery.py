@@ -141,7 +141,9 @@ def modules_to_send(project: Project) -> dict[str, dict[str, Any]]:
     found = {}
     for name, namespace in project.modules.items():
         last = name.rpartition(".")[2]
-        idle_test = "@pytest_ar" in namespace and last != "conftest" and name not in running
+        idle_test = (
+            "@pytest_ar" in namespace and (last.startswith("test") or last.endswith("_test")) and name not in running
+        )
         if not idle_test and not getattr(namespace.get("__spec__"), "_initializing", False):
             found[name] = namespace
     return found
@@ -371,7 +373,10 @@ class Discovery:
         return True
 
     def _add_context_variable(self, variable: Any, place: fields.Place, step: Step) -> None:
-        self.plan.twins[id(variable)] = variable, Call(fields.twin_or, self._claimed, place, Call(fields.new_variable, variable.name))
+        self.plan.twins[id(variable)] = (
+            variable,
+            Call(fields.twin_or, self._claimed, place, Call(fields.new_variable, variable.name)),
+        )
         if variable in (context := contextvars.copy_context()):
             self.plan.copies.append(step._replace(call=Call(fields.set_variable, variable, context[variable])))
 

@@ -33,30 +33,17 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="fork is a fallb
 WITH_A_POOL = {"OMP_NUM_THREADS": "2"}
 HAS_DRIVER = os.path.exists("/dev/nvidiactl")
 
-# The outcomes that are right for each state, and a name that a refusal must give.
-EXPECTED = {
-    "numpy_matmul": (["fork"], ""),
-    "small_work": (["fork"], ""),
-    "lightning_imported": (["fork"], ""),
-    "big_operation": (["fork"], ""),
-    "big_backward": (["fork"], ""),
-    "big_tensor_to_share": (["fork"], ""),
-    "one_thread_then_two": (["fork", "native-thread"], ""),  # whether torch makes a pool depends on its version
-    "four_threads": (["fork", "native-thread"], ""),
-    "launch_from_another_thread": (["running-thread"], "'MainThread'"),
-    "after_compile": (["fork", "running-thread"], ""),  # with one core, the compiler has no pool
-    "after_jit_fork": (["native-thread"], "native thread '"),
-    "idle_executor": (["running-thread"], "'idle_0'"),
-    "gloo_initialised": (["process-group"], "destroy_process_group"),
-    "gloo_destroyed": (["fork"], ""),
-    "thread_holds_a_lock": (["running-thread", "inherited-lock running-thread"], "'holder'"),
-    "thread_is_printing": (["running-thread"], "'printer'"),
-    "progress_bar": (["fork"], ""),
-    "queue_in_use": (["fork"], ""),
-    "queue_being_fed": (["fork"], ""),
-    "persistent_workers": (["child-process"], "process 'ForkProcess-1'"),
-    "running_event_loop": (["fork"], ""),
-    "another_openmp": (["openmp"], "libomp.so"),
+# The kinds of blocker for each state that is refused, and words that the refusal must have. The other states fork.
+REFUSED = {
+    "launch_from_another_thread": ("running-thread", "'MainThread'"),
+    "after_jit_fork": ("native-thread", "native thread '"),
+    "idle_executor": ("running-thread", "'idle_0'"),
+    "gloo_initialised": ("process-group", "destroy_process_group"),
+    "tpu_initialised": ("accelerator", "torch.tpu"),
+    "thread_holds_a_lock": ("inherited-lock running-thread", "'holder'"),
+    "thread_is_printing": ("running-thread", "'printer'"),
+    "persistent_workers": ("child-process", "process 'ForkProcess-1'"),
+    "another_openmp": ("openmp", "libomp.so"),
 }
 NEEDS = {"lightning_imported": "lightning", "progress_bar": "tqdm"}
 
@@ -92,12 +79,36 @@ def test_parent_state_runs_correctly_or_refuses(programs, state):
         pytest.skip("needs a compiler")
     if state in ("small_work", "big_backward", "after_compile") and HAS_DRIVER:
         pytest.skip("this starts the CUDA driver, which test_cuda.py covers")
-    outcome = programs.python(REPOSITORY / "scripts/fork_states.py", state, env=WITH_A_POOL).succeeded()
-    allowed, named = EXPECTED[state]
+    env = {**WITH_A_POOL, "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # with more, the compiler leaves a pool of threads
+    outcome = programs.python(REPOSITORY / "scripts/fork_states.py", state, env=env).succeeded()
     (way,) = json.loads(outcome.out.splitlines()[-1])  # torch 2.9's gloo prints too
-    assert way in allowed, outcome.err
-    assert named in outcome.err
-    assert outcome.err.count("has computed") == (2 if way == "fork" else 0)
+    refusal = ("native-thread", "set_num_threads") if "torch has made a pool" in outcome.err else REFUSED.get(state)
+    if refusal is None:
+        assert way == "fork" and outcome.err.count("has computed") == 2, outcome.err
+    else:
+        kinds, words = refusal
+        assert way == kinds and words in outcome.err and "has computed" not in outcome.err, outcome.err
+
+
+@needs_pause
+def test_check_never_forks(programs):
+    programs.script(
+        """
+        import ctypes, numpy, torch, spawnsafe
+
+        forks = []
+        note_fork = ctypes.CFUNCTYPE(None)(lambda: forks.append(1))
+        assert ctypes.CDLL(None)["__register_atfork"](note_fork, None, None, None) == 0
+        numpy.ones((500, 500)) @ numpy.ones((500, 500))
+        assert spawnsafe.check(print, ((n for n in ()),), load=False).way == "fork"
+        torch.set_num_threads(4)
+        spawnsafe.check(print, ((n for n in ()),), load=False)
+        assert not forks
+        spawnsafe.start_processes(print, start_method="fork")
+        assert forks
+        """,
+        env=WITH_A_POOL,
+    )
 
 
 @needs_pause

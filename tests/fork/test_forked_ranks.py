@@ -165,3 +165,74 @@ def test_explicit_fork_keeps_its_meaning_and_warns_of_hazards(programs):
         """,
         env={"OMP_NUM_THREADS": "2"},
     )
+
+
+def test_the_fallback_gives_the_results_of_the_spawn_that_it_replaces(programs):
+    programs.script(f"""{PRELUDE}
+        class Stop:
+            requested = False
+
+            def request(self, *_):
+                self.requested = True
+
+        class Augment:
+            seeded, unseeded = numpy.random.default_rng(5), random.Random()
+
+        def on_term(*_):
+            pass
+
+        torch.manual_seed(3), random.seed(4)
+        torch.set_default_dtype(torch.float64)
+        torch.backends.cudnn.benchmark = True
+        STOP, NOISE = Stop(), numpy.random.default_rng()
+        signal.signal(signal.SIGUSR1, STOP.request)
+        signal.signal(signal.SIGTERM, on_term)
+
+        def see(rank, *_):
+            signal.raise_signal(signal.SIGUSR1)
+            handlers = STOP.requested, signal.getsignal(signal.SIGTERM) is on_term, signal.getsignal(signal.SIGUSR2)
+            cudnn = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
+            same = torch.rand(1).item(), random.random(), Augment.seeded.random(), torch.ones(1).dtype, cudnn, handlers
+            return same, (NOISE.random(), Augment.unseeded.random(), numpy.random.rand())
+
+        if __name__ == "__main__":
+            torch.manual_seed(0), numpy.random.seed(0), random.random(), Augment.seeded.random()
+            torch.set_default_dtype(torch.float16)
+            torch.backends.cudnn.deterministic = True
+            signal.signal(signal.SIGTERM, print), signal.signal(signal.SIGUSR2, print)
+
+            ((spawned, _),), (first, second) = spawnsafe.run(see, warm=True), forked(see, warm=True)
+            assert first[0] == second[0] == spawned, (first, spawned)
+            assert all(one != other for one, other in zip(first[1], second[1]))
+            assert forked(see, inherit=True, warm=True) == spawnsafe.run(see, nprocs=2, inherit=True, warm=True)
+
+            os.environ["BREAK"] = "1"
+            with pytest.warns(spawnsafe.SpawnSafeWarning, match="Importing the script in a new process failed"):
+                (dtype,) = spawnsafe.run(lambda rank, _: torch.ones(1).dtype, ((n for n in ()),), warm=True)
+            assert dtype is torch.float32
+        elif "BREAK" in os.environ:
+            raise OSError
+    """)
+
+
+def test_a_launch_that_an_integration_saves_from_fork_still_sees_the_parents_globals(programs):
+    programs.script(f"""{PRELUDE}
+        import mmap, multiprocessing
+
+        SCALE, FEED = 1, None
+
+        def work(rank, rows):
+            return rows[0] * SCALE, FEED and next(FEED), torch.ones(1).dtype, multiprocessing.get_start_method()
+
+        if __name__ == "__main__":
+            with open("rows", "wb") as file:
+                file.write(bytes([7]))
+            with open("rows", "rb") as file:
+                rows = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            SCALE = 2
+            torch.set_default_dtype(torch.float64)
+            assert spawnsafe.run(work, (rows,), warm=True) == [(14, None, torch.float32, "spawn")]
+            FEED = (n for n in [5])
+            with pytest.warns(spawnsafe.SpawnSafeWarning, match="ranks are forked"):
+                assert spawnsafe.run(work, (rows,), warm=True) == [(14, 5, torch.float32, "fork")]
+    """)

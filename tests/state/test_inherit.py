@@ -1,0 +1,220 @@
+"""What `inherit` does beyond the table of programs: tensors, providers, log files, plug-ins and the commands."""
+
+import io
+import json
+import logging
+import multiprocessing
+import os
+import threading
+import warnings
+
+import harness
+import pytest
+import torch
+
+import spawnsafe
+from spawnsafe._state import providers
+
+SECRET = "hunter2"
+RATE, CONFIG, PRIVATE, SHARED, EVENT, STREAM = 0.1, {"n": 0}, None, None, None, None
+LEVELS = []
+
+
+def inheriting(fn, *args, nprocs=1):
+    return spawnsafe.run(fn, args, nprocs, inherit=True, fork="never", warm=not harness.cold)
+
+
+@pytest.fixture(autouse=True)
+def no_providers_of_other_tests(monkeypatch):
+    providers.active()
+    monkeypatch.setattr(providers, "_providers", dict(providers._providers))
+
+
+def test_what_monkeypatch_has_set_reaches_the_ranks_until_it_is_undone(monkeypatch):
+    def see(rank):
+        return RATE, CONFIG["n"], harness.TAG, json.dumps(1), threading.Thread.getName(None)
+
+    monkeypatch.setitem(globals(), "RATE", 0.5)
+    monkeypatch.setitem(CONFIG, "n", 1)
+    monkeypatch.setattr(threading.Thread, "getName", lambda self: "method")
+    with monkeypatch.context() as inner:
+        inner.setattr("json.dumps", lambda value: "patched")
+        inner.setattr(harness, "TAG", "other")
+        assert inheriting(see) == [(0.5, 1, "other", "patched", "method")]
+    assert inheriting(see) == [(0.5, 1, harness.TAG, "1", "method")]
+
+
+def test_only_tensors_that_would_be_shared_anyway_are_shared(monkeypatch):
+    def write(rank, argument, config):
+        for tensor in (PRIVATE, SHARED, argument):
+            tensor[rank] = 1
+        EVENT.set()
+        return PRIVATE.tolist(), config is CONFIG, argument is CONFIG["argument"]
+
+    monkeypatch.setitem(globals(), "PRIVATE", torch.zeros(2))
+    monkeypatch.setitem(globals(), "SHARED", torch.zeros(2).share_memory_())
+    monkeypatch.setitem(globals(), "EVENT", multiprocessing.get_context("spawn").Event())
+    monkeypatch.setitem(CONFIG, "argument", argument := torch.zeros(2))
+    assert inheriting(write, argument, CONFIG, nprocs=2) == [([1, 0], True, True), ([0, 1], True, True)]
+    assert PRIVATE.tolist() == [0, 0] and not PRIVATE.is_shared()
+    assert SHARED.tolist() == argument.tolist() == [1, 1] and EVENT.is_set()
+
+
+def test_a_global_that_cannot_travel_is_named_and_an_argument_is_still_refused(monkeypatch):
+    monkeypatch.setitem(CONFIG, "n", 2)
+    monkeypatch.setitem(CONFIG, "batches", (SECRET for _ in "a"))
+    with pytest.warns(spawnsafe.SpawnSafeWarning) as caught:
+        assert inheriting(lambda rank: CONFIG) == [{"n": 2}]
+    (warning,) = caught
+    assert [(each.kind, each.path) for each in warning.message.report.warnings] == [
+        ("not-inherited", "test_inherit.CONFIG['batches']")
+    ]
+    with pytest.raises(spawnsafe.PreflightError, match=r"args\[0\]\['batches'\]"):
+        inheriting(print, CONFIG)
+
+
+def test_a_provider_that_fails_is_named_and_the_others_are_restored():
+    def fail(*_):
+        raise KeyError(SECRET)
+
+    spawnsafe.register_state("first", fail, print)
+    spawnsafe.register_state("second", lambda: 1, fail)
+    spawnsafe.register_state("third", lambda: (n for n in ()), print)
+    spawnsafe.register_state("level", os.getpid, lambda pid: LEVELS.append(pid))
+    with pytest.warns(spawnsafe.SpawnSafeWarning) as caught:
+        assert inheriting(lambda rank: LEVELS) == [[os.getpid()]]
+    (warning,) = caught
+    assert {each.path for each in warning.message.report.warnings} == {"first", "second", "third"}
+    assert SECRET not in str(warning.message)
+    with pytest.raises(TypeError, match="a name and two functions"):
+        spawnsafe.register_state("level", 1, print)
+
+
+def test_the_state_enters_no_checkpoint_and_no_result(monkeypatch):
+    def save(rank):
+        spawnsafe.save({"schedule": lambda step: step}, file := io.BytesIO())
+        return file.getvalue(), CONFIG["token"] == SECRET
+
+    monkeypatch.setitem(CONFIG, "token", SECRET)
+    ((saved, arrived),) = inheriting(save)
+    assert arrived and SECRET.encode() not in saved
+
+
+def test_a_stream_handler_on_a_file_appends_to_it(tmp_path):
+    log = logging.getLogger("streamed")
+    with open(tmp_path / "log", "w") as file, warnings.catch_warnings():
+        warnings.simplefilter("error", spawnsafe.SpawnSafeWarning)
+        log.addHandler(handler := logging.StreamHandler(file))
+        try:
+            log.warning("before")
+            inheriting(lambda rank: log.warning("rank"))
+            log.warning("after")
+        finally:
+            log.removeHandler(handler)
+    assert (tmp_path / "log").read_text().split() == ["before", "rank", "after"]
+
+
+def test_what_the_import_makes_is_not_made_twice(programs):
+    programs.write(
+        "lib/site-packages/chatty.py",
+        """
+        import logging, sys
+        log = logging.getLogger("chatty")
+        log.addHandler(logging.StreamHandler(sys.stdout))
+        log.setLevel("ERROR")
+        log.propagate = False
+        """,
+    )
+    outcome = programs.script(
+        """
+        import logging, spawnsafe
+
+        logging.basicConfig(filename="top.log", filemode="w", level="INFO", format="%(message)s")
+
+        def work(rank):
+            import chatty
+            logging.info("rank")
+            chatty.log.info("library")
+
+        if __name__ == "__main__":
+            import chatty
+            chatty.log.setLevel("INFO")
+            logging.root.addHandler(logging.FileHandler("main.log", "w"))
+            logging.info("before")
+            spawnsafe.spawn(work, inherit=True)
+            logging.info("after")
+        """,
+        env={"PYTHONPATH": on_path(programs)},
+    )
+    for name in ("top.log", "main.log"):
+        assert (programs.folder / name).read_text().split() == ["before", "rank", "after"]
+    assert outcome.out.split() == ["library"]
+
+
+def on_path(programs):
+    return os.pathsep.join(filter(None, [str(programs.folder / "lib/site-packages"), os.environ.get("PYTHONPATH")]))
+
+
+def test_an_installed_package_is_inherited_through_its_plug_in_or_by_name(programs):
+    site = "lib/site-packages"
+    for name in ("gauge", "dial", "broken", "untouched"):
+        programs.write(f"{site}/{name}.py", "LEVEL = 0")
+    programs.write(f"{site}/gauge_support-1.0.dist-info/METADATA", "Name: gauge-support\nVersion: 1.0\n")
+    programs.write(
+        f"{site}/gauge_support-1.0.dist-info/entry_points.txt",
+        "[spawnsafe.plugins]\ngauge = gauge_support:setup\nbroken = gauge_support:missing\nunused = unused:setup\n",
+    )
+    programs.write(
+        f"{site}/gauge_support.py",
+        """
+        import gauge, spawnsafe
+
+        def setup():
+            spawnsafe.register_state("gauge level", lambda: gauge.LEVEL, lambda level: setattr(gauge, "LEVEL", level))
+        """,
+    )
+    programs.write(
+        "main.py",
+        """
+        import multiprocessing, broken, dial, gauge, untouched
+
+        def show():
+            print(gauge.LEVEL, dial.LEVEL, untouched.LEVEL)
+
+        if __name__ == "__main__":
+            gauge.LEVEL = dial.LEVEL = untouched.LEVEL = 5
+            process = multiprocessing.get_context("spawn").Process(target=show)
+            process.start()
+            process.join()
+        """,
+    )
+    env = {"PYTHONPATH": on_path(programs)}
+    outcome = programs.python("-m", "spawnsafe", "run", "--inherit=dial", "main.py", env=env).succeeded()
+    assert outcome.out == "5 5 0\n"
+    assert "gauge_support:missing" in outcome.err and "unused" not in outcome.err
+    assert programs.python("-m", "spawnsafe", "run", "--inherit", "main.py", env=env).out == "5 0 0\n"
+    assert programs.python("-m", "spawnsafe", "run", "main.py", env=env).out == "0 0 0\n"
+
+
+def test_workers_have_random_streams_of_their_own(programs):
+    programs.script(
+        """
+        import multiprocessing, random, numpy
+
+        GENERATOR, NAME = numpy.random.default_rng(), None
+
+        def draw(queue):
+            queue.put((NAME, random.random(), numpy.random.rand(), GENERATOR.random()))
+
+        if __name__ == "__main__":
+            NAME = "set"
+            random.seed(0), numpy.random.seed(0)
+            context = multiprocessing.get_context("spawn")
+            queue = context.SimpleQueue()
+            for _ in range(2):
+                context.Process(target=draw, args=(queue,)).start()
+            names, *streams = zip(queue.get(), queue.get())
+            assert names == ("set", "set") and all(first != second for first, second in streams), streams
+        """,
+        env={"SPAWNSAFE": "1", "SPAWNSAFE_INHERIT": "1"},
+    )
