@@ -48,9 +48,8 @@ def join(config: RankConfig, rank: int) -> None:
     if config.group.device_type is not None:
         getattr(torch, config.group.device_type).set_device(rank)
     store = _store = _connect(config.listener, rank)
-    dist.init_process_group(
-        config.group.backend, store=dist.PrefixStore("spawnsafe", store), rank=rank, world_size=config.nprocs
-    )
+    own_keys = dist.PrefixStore("spawnsafe", store)  # type: ignore[attr-defined]
+    dist.init_process_group(config.group.backend, store=own_keys, rank=rank, world_size=config.nprocs)
     store.set(f"joined/{rank}", "")
     if rank == 0:  # the store ends with this rank, and the others need it until they have joined
         store.wait([f"joined/{other}" for other in range(config.nprocs)])
@@ -78,7 +77,7 @@ def leave(config: RankConfig) -> None:
 
 def _connect(listener: socket.socket, rank: int) -> Any:
     """Connect to the store. Rank 0 serves it, on the parent's socket: TCPStore's own would bind every interface."""
-    import torch.distributed as dist
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     options: dict[str, Any] = {"timeout": _STORE_TIMEOUT, "wait_for_workers": False, "multi_tenant": True}
     port = listener.getsockname()[1]
@@ -86,9 +85,9 @@ def _connect(listener: socket.socket, rank: int) -> Any:
         options.update(is_master=True, master_listen_fd=listener.detach())
     listener.close()
     try:
-        return dist.TCPStore(ADDRESS, port, **options)
+        return TCPStore(ADDRESS, port, **options)
     except RuntimeError as error:
         if "libuv" not in str(error):
             raise
     # Windows wheels lack libuv, and in torch 2.4 it takes no socket.
-    return dist.TCPStore(ADDRESS, port, use_libuv=False, **options)
+    return TCPStore(ADDRESS, port, use_libuv=False, **options)
