@@ -35,7 +35,7 @@ class Context(context.SpawnContext):
     def __init__(self, warm: Any, inherit: Any) -> None:
         is_default = (warm, inherit) == SpawnProcess._spawnsafe_options
         namespace = {"_spawnsafe_options": (warm, inherit)}
-        self.Process = SpawnProcess if is_default else type("SpawnProcess", (SpawnProcess,), namespace)  # type: ignore[misc, assignment]
+        self.Process = SpawnProcess if is_default else type("SpawnProcess", (SpawnProcess,), namespace)  # type: ignore[misc]
 
     def Queue(self, maxsize: int = 0) -> Any:
         return _converting(Queue(maxsize, ctx=self))

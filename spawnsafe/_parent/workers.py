@@ -35,8 +35,8 @@ _STARTER = "_spawnsafe_starter"
 
 def read_options(warm: Any = None, inherit: Any = None) -> Options:
     """Read the options of a plain start. A bad value of a variable that only launches use does no harm here."""
-    unused: Any = {"fork": "never", "grace_period": 0, "log": "off"}
-    return _options.read({**unused, "warm": warm, "inherit": inherit})
+    keywords: Any = {"warm": warm, "inherit": inherit, "fork": "never", "grace_period": 0, "log": "off"}
+    return _options.read(keywords)
 
 
 @short_traceback

@@ -76,7 +76,8 @@ def environment() -> dict[str, str]:
     """Return the variables that a new process would get. Unlike `os.environ`, they include what native code has set."""
     if sys.platform != "linux":
         return dict(os.environ)
-    entries, found = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ"), []
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
+    found: list[tuple[str, str, str]] = []
     while entries and (entry := entries[len(found)]) is not None:
         found.append(os.fsdecode(entry).partition("="))
     return {name: value for name, _, value in reversed(found) if name}

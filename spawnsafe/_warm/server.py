@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import io
 import multiprocessing
 import os
 import sys
@@ -22,6 +23,8 @@ from spawnsafe._platform import linux, running_child, system
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 from spawnsafe._warm import idle
 from spawnsafe._warm.importer import Importer
+
+_NATIVE_FILE = io.IOBase.__mro__[1]  # much quicker to test for than the abstract class
 
 
 class ImportRequest(NamedTuple):
@@ -106,12 +109,15 @@ def _exit_quickly(code: int, preloaded: set[str]) -> NoReturn:
     """Finalize this child's own objects, but not the libraries', which would take ten times as long as its start."""
     try:
         python_internals.run_exit_handlers()
+        # In a cycle, a file might be closed before the buffer above it, or before a `__del__` has written to it.
+        files = [obj for obj in gc.get_objects() if issubclass(type(obj), _NATIVE_FILE)]
         mp_internals.drop_current_call()
         torch_internals.drop_worker_info()
         for name in [*(sys.modules.keys() - preloaded), "__main__"]:
             sys.modules.pop(name, None)
         gc.collect()
         child.close_own_files()
+        del files
         linux.flush_native_output()
     finally:
         os._exit(code & 0xFF)

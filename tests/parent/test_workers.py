@@ -115,3 +115,50 @@ def test_a_forked_pool_keeps_its_own_guarded_classes_and_functions(programs):
         """,
         env={"SPAWNSAFE": "1"},
     )
+
+
+def test_the_variables_reach_plain_starts_and_only_those_that_they_use(programs):
+    source = """
+        import multiprocessing, sys
+
+        if __name__ == "__main__":
+            for method in {"spawn", "forkserver"}.intersection(multiprocessing.get_all_start_methods()):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    assert pool.apply(lambda: "spawnsafe._warm.idle" in sys.modules) or sys.platform != "linux"
+    """
+    programs.script(source, env={"SPAWNSAFE": "1", "SPAWNSAFE_WARM": "1", "SPAWNSAFE_FORK": "?", "SPAWNSAFE_LOG": "?"})
+
+
+def test_a_script_whose_condition_turns_out_to_be_no_guard(programs):
+    source = """
+        import os, spawnsafe
+        print("imported", flush=True)
+
+        def double(x):
+            return 2 * x
+
+        if os.environ.get("PATH"):
+            for _ in range(2):
+                with spawnsafe.get_context().Pool(1) as pool:
+                    assert pool.map(double, [1]) == [2]
+    """
+    outcome = programs.script(source)
+    assert (outcome.out.split(), outcome.err) == (["imported"] * 2, "")
+
+
+def test_a_kept_traceback_does_not_hide_the_scripts_globals(programs):
+    source = """
+        import multiprocessing
+        try:
+            import missing
+        except ImportError as error:
+            kept = error
+
+        def show():
+            print(late)
+
+        if __name__ == "__main__":
+            late = "found"
+            multiprocessing.get_context("spawn").Process(target=show).start()
+    """
+    assert programs.script(source, env={"SPAWNSAFE": "1"}).out.strip() == "found"
