@@ -150,3 +150,66 @@ def test_a_warm_launch_from_a_parent_that_has_used_cuda(programs):
                 for command, total in spawnsafe.run(work, (tensor,), nprocs=2, warm=True):
                     assert "spawnsafe-warm" in command and total == 8
     """)
+
+
+def test_a_tensor_that_torch_cannot_share_is_named_or_left_out(programs):
+    """torch refuses to pass on device memory that it has received from another process."""
+    programs.script("""
+        import pytest, torch, spawnsafe
+
+        def work(rank, received):
+            with pytest.raises(RuntimeError) as caught:
+                spawnsafe.spawn(print, ({"weights": received},), fork="never")
+            (culprit,) = caught.value.report.culprits
+            assert (culprit.kind, culprit.path) == ("device-tensor", "args[0]['weights']")
+
+            global late
+            late, plain = received, torch.ones(1)
+            plain.source = received
+            with pytest.warns(spawnsafe.SpawnSafeWarning, match="source"):
+                assert spawnsafe.run(reads_a_global, (plain,)) == [1]
+
+        def reads_a_global(rank, tensor):
+            return late if rank else tensor.item()
+
+        if __name__ == "__main__":
+            spawnsafe.spawn(work, (torch.ones(4, device="cuda"),), fork="never")
+    """)
+
+
+def test_nothing_is_put_on_the_device_twice(programs):
+    programs.script("""
+        import warnings, torch, spawnsafe
+
+        class Watched:
+            def __init__(self, tensor):
+                self.tensor = tensor
+
+            def __setstate__(self, state):
+                assert not torch.cuda.is_initialized()
+
+        def work(rank, module):
+            return torch.cuda.max_memory_allocated(), module.weight.is_cuda
+
+        if __name__ == "__main__":
+            layer = torch.nn.Linear(4096, 4096).cuda()
+            before = torch.cuda.max_memory_allocated()
+            assert spawnsafe.check(print, (Watched(layer.weight),)).way == "spawn"
+            assert torch.cuda.max_memory_allocated() == before
+            warnings.simplefilter("ignore")
+            ((allocated, is_cuda),) = spawnsafe.run(work, (torch.jit._script.script(layer),), fork="never")
+            assert is_cuda and allocated < 1 << 20
+    """)
+
+
+def test_portable_carries_a_device_tensor(programs):
+    programs.script("""
+        import pickle, torch, spawnsafe
+
+        if __name__ == "__main__":
+            seen = torch.zeros(2, device="cuda")
+            torch.cuda.synchronize()
+            mark = spawnsafe.portable(lambda rank: (seen[rank:][:1].fill_(rank + 1), torch.cuda.synchronize())[0])
+            torch.multiprocessing.spawn(mark, nprocs=2)
+            assert seen.tolist() == [1, 2] and pickle.loads(pickle.dumps(mark))(0).is_cuda
+    """)

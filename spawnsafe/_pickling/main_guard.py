@@ -22,6 +22,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ONLY_IDENTITY = frozenset({"current_process", "parent_process", "MainProcess", "__main__", "__mp_main__"})
 # Any way for code to tell that it runs in a child goes through one of these.
 _IDENTITY = _ONLY_IDENTITY | {"__name__", "__spec__", "environ", "getenv", "getpid", "getppid", "modules"}
+# By the script and the stack. A DataLoader asks again for each epoch.
+_verdicts: dict[tuple[Any, ...], bool] = {}
 
 
 @functools.lru_cache(maxsize=32)
@@ -69,15 +71,26 @@ def surely_launches_on_import(tree: ast.Module, frames: list[FrameInfo]) -> bool
     """Return whether nothing between the top of the script and this call could hold a child back."""
     if not frames:
         return False
-    knows_itself = _mentions(tree, _IDENTITY)
     if threading.current_thread() is not threading.main_thread():
-        return not knows_itself
+        return not _knows_itself(tree)
+    key = tree, *((frame.code, frame.line) for frame in frames)
+    if key not in _verdicts:
+        _verdicts[key] = _is_unconditional(tree, frames)
+    return _verdicts[key]
+
+
+@functools.lru_cache(maxsize=1)
+def _knows_itself(tree: ast.Module) -> bool:
+    return _mentions(tree, _IDENTITY)
+
+
+def _is_unconditional(tree: ast.Module, frames: list[FrameInfo]) -> bool:
     in_script = [frame.namespace is frames[0].namespace for frame in frames]
     # A library that calls back into the script, as a decorator for main functions does, may be the guard.
     if any(inner and not outer for outer, inner in itertools.pairwise(in_script)):
         return False
     for frame in itertools.compress(frames, in_script):
-        if any(_may_hold_back(node, frame.line, knows_itself) for node in enclosing(tree, frame.line)):
+        if any(_may_hold_back(node, frame.line, _knows_itself(tree)) for node in enclosing(tree, frame.line)):
             return False
     return not _other_module_may_guard(tree, frames)
 

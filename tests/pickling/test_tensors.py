@@ -340,3 +340,21 @@ def test_a_scripted_modules_weights_are_not_in_its_archive():
     module = script(nn.Sequential(nn.Linear(500, 500), nn.BatchNorm1d(500)))
     payload = Packer(module, Destination.CHILD, ReceiverImports(None)).pack()
     assert payload.stream.tell() < 50_000 and getattr(module, "0").weight.shape == (500, 500)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch can't define a device in Python",
+)
+def test_a_tensor_on_a_device_that_torch_cannot_share():
+    def launch_from_here():  # in a rank, because a device can't be removed again
+        torch.utils.backend_registration._setup_privateuseone_for_python_backend()
+        on_device, plain = torch._C._acc.create_empty_tensor((4,), torch.float32), torch.ones(1)
+        plain.source = on_device
+        with pytest.raises(RuntimeError) as caught:
+            spawnsafe.spawn(print, ({"weights": on_device},), fork="never")
+        report = spawnsafe.check(print, (plain,), load=False)
+        return [(found.kind, found.path) for found in (*caught.value.report.culprits, *report.warnings)], report.way
+
+    found = [("device-tensor", "args[0]['weights']"), ("left-out", "args[0].source")]
+    assert in_rank(launch_from_here) == (found, "spawn")
