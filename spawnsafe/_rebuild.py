@@ -80,7 +80,7 @@ def last(*values: Any) -> Any:
 
 
 def ignore(*values: Any) -> None:
-    """Ends an object whose state did its work while it loaded."""
+    """Do nothing, for an object whose state did its work while it loaded."""
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -108,7 +108,7 @@ def import_if_possible(name: str) -> None:
 
 
 def home(token: str | None, name: str, file: str | None, package: str | None) -> Home:
-    """Where code that came by value keeps its globals. Without a token, it gets a namespace of its own.
+    """Return where code that came by value keeps its globals. Without a token, that is a new namespace.
 
     `file` is given when the sender had the module in `sys.modules`: one here from the same file is that module.
     """
@@ -157,7 +157,7 @@ def provide(home: Home, name: str, value: Any) -> None:
 
 
 def refresh(home: Home, name: str, fingerprint: int, value: Any) -> None:
-    """`provide`, and take the value again once the sender's has changed. Until then, changes made here last."""
+    """Provide a global, and take it again once the sender's has changed. Until then, changes made here last."""
     provide(home, name, value)
     key = id(namespace(home)), name
     if key in _provided:
@@ -184,7 +184,7 @@ def cell() -> types.CellType:
 
 
 def function(home: Home, body: types.CodeType, cells: tuple[types.CellType, ...], name: str | None) -> Any:
-    """An empty function. `name` is what the sender's module called it, if anything."""
+    """Make an empty function. `name` is what the sender's module called it, if anything."""
     present = namespace(home).get(name) if name else None
     if isinstance(present, types.FunctionType) and present.__code__ == body:
         return present
@@ -194,7 +194,7 @@ def function(home: Home, body: types.CodeType, cells: tuple[types.CellType, ...]
 
 
 def own_function(home: Home, body: types.CodeType, cells: tuple[types.CellType, ...], name: str | None) -> Any:
-    """`function`, except that one which a sender supplied earlier is not taken for this one."""
+    """Do as `function` does, but never take a function that a sender supplied earlier for this one."""
     return function(home, body, cells, None if (id(namespace(home)), name) in _provided else name)
 
 
@@ -203,7 +203,7 @@ def sentinel(owner: types.FunctionType, name: str, copy: object) -> object:
 
 
 def by_value_class(token: str, twin: tuple[str, str] | None, make: Callable[..., type], *args: Any) -> type:
-    """An empty class, unless this process has it: by its token, or as the `twin` of that module and name."""
+    """Make an empty class, unless this process has it: by its token, or as the `twin` of that module and name."""
     found = classes.get(token)
     if found is None and twin is not None:
         found = _twin(*twin)
@@ -417,7 +417,7 @@ def blank(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def set_fields(instance: Any, state: Any) -> None:
-    """What pickle does with a state, without asking the empty instance for `__setstate__`."""
+    """Set a state as pickle does, without asking the empty instance for `__setstate__`."""
     fields, slots = state if isinstance(state, tuple) else (state, None)
     if fields:
         object.__getattribute__(instance, "__dict__").update(fields)

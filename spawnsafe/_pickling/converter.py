@@ -6,6 +6,7 @@ import copyreg
 import enum
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from spawnsafe._upstream import mp_internals
 
 # What multiprocessing uses before Python 3.14. Only arrays differ under 5, and their reducer allows for that.
 PROTOCOL = 4
+# Packages that a child has in any case, and whose pickling hooks only read.
+ALWAYS_IMPORTED = frozenset({"torch", "numpy", "spawnsafe"})
 PersistentId = Callable[[Any], Any]
 # What `__reduce__` returns, or NotImplemented to leave an object to pickle.
 Reduction = Any
@@ -146,7 +149,7 @@ class Converter:
         self._written_extras = 0
         # Each of these gives steps that the receiver probably never needs. They are written last.
         self.speculative_steps: list[Callable[[], list[Call]]] = []
-        # True while those steps are written. They must leave the sender's objects as they are.
+        # True while those steps are written. They must change nothing else, here or in the receiver.
         self.speculating = False
         # True while any extra is written.
         self.in_extra = False
@@ -190,6 +193,13 @@ class Converter:
         if answer.raised:
             raise answer.value
         return _with_items(answer.value, iter)
+
+    def check_import(self, module: str) -> None:
+        """Refuse a speculative step that would make the receiver import a package which the script does not."""
+        package, script = module.partition(".")[0], self.receiver.script
+        if self.speculating and script is not None and package not in sys.stdlib_module_names:  # noqa: SIM102
+            if package not in (*ALWAYS_IMPORTED, *_rebuild.MAIN_NAMES, *script.packages):
+                raise Unsendable("live-only")
 
     def note(self, kind: str, obj: object, name: str | None = None) -> None:
         self.notes.append(Note(kind, type(obj), self.location, name))

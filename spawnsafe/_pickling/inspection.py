@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from spawnsafe._upstream import python_internals
@@ -21,23 +21,24 @@ def definer(cls: type, name: str) -> type | None:
 
 
 def pickles_itself(cls: type, base: type = object, hooks: tuple[str, ...] = _PICKLE_HOOKS) -> bool:
-    """Whether the class defines one of the hooks, other than by inheriting it from `base`."""
+    """Return whether the class defines one of the hooks, other than by inheriting it from `base`."""
     return any(definer(cls, hook) not in (None, *base.__mro__) for hook in hooks)
 
 
-def has_user_hooks(cls: type) -> bool:
-    """Whether pickling an instance runs a hook that is neither Python's own nor that of a built-in type."""
+def has_user_hooks(cls: type, trusted: Container[str] = ()) -> bool:
+    """Return whether pickling an instance runs a hook from outside Python and the `trusted` packages."""
     owners = (definer(cls, hook) for hook in (*_PICKLE_HOOKS, "__getnewargs__", "__getnewargs_ex__"))
     return any(
         not owner.__flags__ & python_internals.IMMUTABLE_TYPE
-        and str(owner.__module__).partition(".")[0] not in sys.stdlib_module_names
+        and (package := str(owner.__module__).partition(".")[0]) not in sys.stdlib_module_names
+        and package not in trusted
         for owner in owners
         if owner is not None
     )
 
 
 def native_base(cls: type) -> type:
-    """The first class in the MRO that was not made by a class statement."""
+    """Return the first class in the MRO that was not made by a class statement."""
     return next(
         base
         for base in cls.__mro__
@@ -54,7 +55,7 @@ def instance_dict(obj: Any) -> dict[str, Any]:
 
 
 def closure_variables(function: types.FunctionType) -> Iterator[tuple[int, str, Any]]:
-    """Each variable that has a value yet: its position, its step in a path, and that value."""
+    """Yield each variable that has a value yet: its position, its step in a path, and that value."""
     code = function.__code__
     where = f"{code.co_name} at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
     for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
@@ -74,7 +75,7 @@ def names_in(code: types.CodeType) -> set[str]:
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """A module's dictionary, without waking a lazy module."""
+    """Return a module's dictionary, without waking a lazy module."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
@@ -91,7 +92,7 @@ def slots(obj: Any) -> dict[str, Any]:
 
 
 def fields(obj: Any) -> Any:
-    """The state that pickle takes by default, read without going through `__getattr__`."""
+    """Return the state that pickle takes by default, read without going through `__getattr__`."""
     return (instance_dict(obj), filled) if (filled := slots(obj)) else instance_dict(obj) or None
 
 

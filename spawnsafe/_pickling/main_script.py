@@ -31,6 +31,8 @@ class Script:
     # True if the file has changed since this process ran it, so that line numbers mean nothing.
     is_edited: bool = False
     on_import: set[str] = field(default_factory=set)
+    # The top-level packages that an import of the script names.
+    packages: set[str] = field(default_factory=set)
     literals: dict[str, Any] = field(default_factory=dict)
     under_guard: set[str] = field(default_factory=set)
     guarded_lines: list[range] = field(default_factory=list)
@@ -40,7 +42,7 @@ class Script:
     testers: dict[str, set[str]] = field(default_factory=dict)
 
     def binds(self, name: str) -> bool:
-        """Whether an import is sure to bind the name."""
+        """Return whether an import is sure to bind the name."""
         from_star_import = "*" in self.on_import and name not in self.under_guard and name not in self.setters
         return name in self.on_import or from_star_import or name.startswith("__") or not self.readable
 
@@ -57,7 +59,7 @@ class Script:
         return reader.co_name in testers or bool(testers & self.setters.get(name, set()) & travelling)
 
     def was_rebound(self, name: str, value: object, travelling: set[str]) -> bool:
-        """Whether a name that an import binds has been given another value since."""
+        """Return whether a name that an import binds has been given another value since."""
         setters = self.setters.get(name, set())
         if name not in self.under_guard and not setters:
             return False
@@ -139,6 +141,10 @@ def _record_import(script: Script, statement: ast.stmt) -> None:
     if isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(statement.value, ast.Constant):
         script.literals.update(dict.fromkeys(names, statement.value.value))
     script.on_import |= names
+    for node in _in_scope(statement):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            script.packages.update(module.partition(".")[0] for module in modules)
 
 
 def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:

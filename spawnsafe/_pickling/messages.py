@@ -61,12 +61,12 @@ def dumps(
         # Plain pickle would have sent a name, and the reader may have it after all.
         if pickler.distrusted_a_name and not (reader.is_pool_worker and pickler.sent_missing_name):
             with contextlib.suppress(Exception):
-                return _dumps_for(Reader(_SAME_NAMES), obj, protocol)
+                return _dumps_for(Reader(_SAME_NAMES), obj, protocol, _MessagePickler)
         if refuse is None or not reader.is_pool_worker or not (payload := _trace(obj, reader.imports)).culprits:
             raise
     else:
         if pickler.reader is not None and pickler.reader.is_pool_worker:
-            _append_guarded_globals(stream, pickler.by_name, pickler.reader.imports, protocol)
+            _append_guarded_globals(stream, _missing_globals(pickler, pickler.reader.imports), pickler.reader.imports)
         return stream.getbuffer()
     raise refuse(payload)
 
@@ -91,6 +91,9 @@ class _MessagePickler(ForkingPickler):
     converter: Converter | None = None
     # The script's functions and classes that went by name.
     by_name: tuple[Any, ...] = ()
+    # Those classes that came as the class of an instance, which pickle meets just before.
+    instance_classes: tuple[type, ...] = ()
+    latest_type: type | None = None
     # Set when something went by value whose name the reader surely lacks.
     sent_missing_name = False
 
@@ -105,6 +108,7 @@ class _MessagePickler(ForkingPickler):
 
     def reducer_override(self, obj: Any) -> Reduction:
         if not issubclass(type(obj), CODE_TYPES):
+            self.latest_type = type(obj)
             return NotImplemented
         # Every batch from a DataLoader names a few of torch's functions, so those get a short cut.
         module = getattr(obj, "__module__", "__main__")
@@ -118,51 +122,61 @@ class _MessagePickler(ForkingPickler):
                 self.sent_missing_name |= imports.script is None or imports.is_guarded(obj)
             elif not imports.trusts_main:
                 self.by_name += (obj,)
+                self.instance_classes += obj.__mro__ if obj is self.latest_type else ()
                 return NotImplemented
         if self.converter is None:
             self.converter = Converter(Destination.MESSAGE, imports, find_code_conversion)
         return self.converter.reduce(obj)
 
 
-def _dumps_for(reader: Reader, obj: Any, protocol: int | None) -> memoryview:
-    pickler = _MessagePickler(stream := io.BytesIO(), protocol)
+class _GlobalPickler(_MessagePickler):
+    """Pickles a global that the task may never read, and so must not part a tensor from its NumPy array."""
+
+    def reducer_override(self, obj: Any) -> Reduction:
+        if is_storage(obj) and obj.device.type == "cpu" and obj.nbytes() and not (obj.resizable() or obj.is_shared()):
+            return _rebuild.last, (obj.clone(),)
+        return super().reducer_override(obj)
+
+
+def _dumps_for(reader: Reader, obj: Any, protocol: int | None, cls: type[_MessagePickler]) -> memoryview:
+    pickler = cls(stream := io.BytesIO(), protocol)
     pickler.reader = reader
     pickler.dump(obj)
     return stream.getbuffer()
 
 
-def _append_guarded_globals(
-    stream: io.BytesIO, by_name: tuple[Any, ...], imports: ReceiverImports, protocol: int | None
-) -> None:
-    """Add to a task's pickle the globals that its named code reads, and that the worker's import did not bind."""
-    namespace, pickles = None, []
-    for name in _missing_globals(by_name, imports):
-        namespace = namespace or _rebuild.imported_globals("__main__")
-        if name in namespace:
+def _append_guarded_globals(stream: io.BytesIO, names: list[str], imports: ReceiverImports) -> None:
+    """Add some of the script's globals to a task's finished pickle."""
+    pickles = []
+    for name in names:
+        if name in (namespace := _rebuild.imported_globals("__main__")):
             converter = Converter(Destination.MESSAGE, imports, find_code_conversion)
             step = modules.provide(modules.globals_for(namespace, converter)[0], name, namespace[name], converter)
             with contextlib.suppress(Exception):  # stock would not have sent it, so it must not fail the task
-                pickles.append(bytes(_dumps_for(Reader(imports), step, protocol)))
+                pickles.append(bytes(_dumps_for(Reader(imports), step, None, _GlobalPickler)))
     if pickles:
         # Continue the finished pickle: its STOP becomes a MARK, and the second STOP drops all above that mark.
         stream.seek(-1, io.SEEK_END)
         stream.write(pickle.MARK)
-        pickler = pickle.Pickler(stream, protocol)
+        pickler = pickle.Pickler(stream)
         pickler.fast = True  # no memo, whose numbers belong to the first pickle
         pickler.dump(Call(_load_globals, pickles))
         stream.seek(-1, io.SEEK_END)
         stream.write(pickle.POP_MARK + pickle.STOP)
 
 
-def _missing_globals(by_name: tuple[Any, ...], imports: ReceiverImports) -> list[str]:
-    key = tuple(map(id, by_name))
+def _missing_globals(pickler: _MessagePickler, imports: ReceiverImports) -> list[str]:
+    """Return the globals that a task's named code reads, and that the worker's import did not bind."""
+    key = tuple(map(id, (*pickler.by_name, None, *pickler.instance_classes)))
     if key not in imports.missing_globals:
         reachable = ReachableCode(imports.script)
-        functions = reachable.add(*by_name) + reachable.add_methods_named_elsewhere()
+        reachable.instance_classes.update(pickler.instance_classes)
+        functions = reachable.add(*pickler.by_name) + reachable.add_methods_named_elsewhere()
         names = dict.fromkeys(name for function in functions for name in inferred.missing_globals(function, reachable))
-        # What the pool's initializer sets is each worker's own.
-        imports.missing_globals[key] = [name for name in names if name not in imports.set_by_receiver], by_name
-    return imports.missing_globals[key][0]
+        imports.missing_globals[key] = list(names), pickler.by_name
+        imports.set_by_receiver |= reachable.overwritten
+    # What the pool's initializer or a task sets is each worker's own.
+    return [name for name in imports.missing_globals[key][0] if name not in imports.set_by_receiver]
 
 
 def _load_globals(pickles: list[bytes]) -> None:

@@ -32,18 +32,18 @@ class ReceiverImports:
 
     @classmethod
     def with_all_names(cls) -> ReceiverImports:
-        """For a receiver that has every name that this process has, which is what plain pickle assumes."""
+        """Describe a receiver that has every name that this process has, as plain pickle assumes."""
         return cls(None, trusting=True, trusts_main=True)
 
     def script_import(self) -> dict[str, str]:
-        """What makes `multiprocessing.spawn.prepare` import the script, if the receiver is to have it."""
+        """Return what makes `multiprocessing.spawn.prepare` import the script, if the receiver is to have it."""
         if self.script is None:
             return {}
         module, path = self.script.module, self.script.path
         return {mp_internals.MAIN_FROM_NAME: module} if module else {mp_internals.MAIN_FROM_PATH: path}
 
     def can_import_module(self, name: str) -> bool:
-        """Whether importing the name there gives the module that has it here."""
+        """Return whether importing the name there gives the module that has it here."""
         if name in MAIN_NAMES:
             return self.trusts_main or self.script is not None
         if name not in self.modules:
@@ -51,12 +51,12 @@ class ReceiverImports:
         return self.modules[name]
 
     def module_of(self, namespace: dict[str, Any]) -> str | None:
-        """The name under which the receiver imports these globals, if it can."""
+        """Return the name under which the receiver imports these globals, if it can."""
         name = namespace.get("__name__")
         return name if isinstance(name, str) and is_current(namespace) and self.can_import_module(name) else None
 
     def can_import(self, thing: Any) -> bool:
-        """Whether a function or class, looked up there by its name, is this very thing."""
+        """Return whether a function or class, looked up there by its name, is this very thing."""
         if not resolves(thing):
             return False
         if thing.__module__ in MAIN_NAMES and not self.trusts_main:
@@ -65,7 +65,7 @@ class ReceiverImports:
         return self.can_import_module(thing.__module__) and (self.trusts_main or not self._is_patched_in(thing))
 
     def is_guarded(self, thing: Any) -> bool:
-        """Whether the script defines it where an import does not reach."""
+        """Return whether the script defines it where an import does not reach."""
         script = self.script
         if script is None or thing.__module__ not in MAIN_NAMES:
             return False
@@ -77,7 +77,7 @@ class ReceiverImports:
         return thing.__qualname__.partition(".")[0] in script.under_guard and all(map(script.is_guarded, written))
 
     def global_name(self, value: object) -> tuple[str, str] | None:
-        """The module and name of a global that is this object, and that an import binds."""
+        """Return the module and name of a global that is this object, and that an import binds."""
         for module_name, module in list(sys.modules.items()):
             for name, candidate in list(namespace_of(module).items()):
                 if candidate is value and self._binds_once(module_name, name):
@@ -91,7 +91,7 @@ class ReceiverImports:
         return script is not None and script.binds(name) and name not in {*script.under_guard, *script.setters}
 
     def _is_patched_in(self, thing: Any) -> bool:
-        """A function of the script that was put in a library's place, under the library's name."""
+        """Return whether this is a function of the script that has taken a library's name."""
         return type(thing) is types.FunctionType and thing.__globals__.get("__name__") in MAIN_NAMES
 
     def _is_findable(self, name: str) -> bool:
@@ -118,7 +118,7 @@ def _find_spec(name: str, path: Any) -> importlib.machinery.ModuleSpec | None:
 
 
 def module_code(name: str) -> types.CodeType | None:
-    """What a fresh process would run, which lacks whatever an import hook has added here."""
+    """Return the code that a fresh process would run for a module, without what an import hook has added here."""
     try:
         return importlib.machinery.SourceFileLoader(name, namespace_of(sys.modules[name])["__file__"]).get_code(name)
     except Exception:
@@ -126,7 +126,7 @@ def module_code(name: str) -> types.CodeType | None:
 
 
 def is_current(namespace: dict[str, Any]) -> bool:
-    """Whether these are the globals of the module that `sys.modules` has under their name."""
+    """Return whether these are the globals of the module that `sys.modules` has under their name."""
     name = namespace.get("__name__")
     if name in MAIN_NAMES:
         return namespace is mp_internals.script_globals() or namespace is vars(sys.modules["__main__"])
@@ -136,7 +136,7 @@ def is_current(namespace: dict[str, Any]) -> bool:
 
 
 def resolves(thing: Any) -> bool:
-    """Whether plain pickle would send it by name."""
+    """Return whether plain pickle would send it by name."""
     try:
         found: Any = sys.modules[thing.__module__]
         for part in thing.__qualname__.split("."):
@@ -147,7 +147,7 @@ def resolves(thing: Any) -> bool:
 
 
 def script_functions(thing: Any) -> Iterator[types.FunctionType]:
-    """The script's own functions that a function wraps or is, or that a class defines."""
+    """Return the script's own functions that a function wraps or is, or that a class defines."""
     for member in list(vars(thing).values()) if isinstance(thing, type) else [thing]:
         for _ in range(8):  # decorators deep enough; `__wrapped__` can be a cycle
             if type(member) is types.FunctionType and member.__globals__.get("__name__") in MAIN_NAMES:

@@ -173,7 +173,7 @@ class TracingPickler:
         self._write(pickle.MEMOIZE)
 
     def _memoize_or_reuse(self, obj: object) -> None:
-        """A cycle through an object's own arguments has already made it once; that copy is the one."""
+        """Memoize an object. If a cycle through its own arguments has made it already, use that copy."""
         if id(obj) in self._memo:
             self._write(pickle.POP + self._memo[id(obj)])
         else:
@@ -322,7 +322,7 @@ class TracingPickler:
         self._write(pickle.TUPLE)
 
     def _reduce(self, obj: Any, location: ObjectPath | None) -> Reduction:
-        """The C pickler's order of asking. NotImplemented here means "by name"."""
+        """Find an object's reduction, in the C pickler's order. NotImplemented here means "by name"."""
         self._converter.location = location
         reduction, cls = self._converter.reduce(obj), type(obj)
         if reduction is not NotImplemented or cls is type or cls is types.FunctionType:
@@ -360,7 +360,7 @@ def _raising(error: BaseException) -> Frame:
 
 
 def _first_of_type(location: ObjectPath | None) -> ObjectPath | None:
-    """Where an endless chain begins: the outermost object of the type that it ends in."""
+    """Return where an endless chain begins: the outermost object of the type that it ends in."""
     first = location
     while first is not None and location is not None:
         if type(location.obj) is type(first.obj):

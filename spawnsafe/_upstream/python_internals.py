@@ -48,14 +48,14 @@ def gc_unfrozen() -> Iterator[None]:
 
 
 def ctypes_data_type() -> type:
-    """The base of all ctypes data."""
+    """Return the base of all ctypes data."""
     import ctypes
 
     return ctypes.c_int.__mro__[2]
 
 
 def weak_method_callback(reference: Any) -> Any:
-    """The callback that a WeakMethod was given, which it keeps inside one of its own."""
+    """Return the callback that a WeakMethod was given, which it keeps inside one of its own."""
     return closure_cells(reference.__callback__)["callback"].cell_contents
 
 
@@ -72,7 +72,7 @@ def lru_cache_type() -> type:
 
 
 def viewed_mapping(view: object) -> Any:
-    """The mapping behind a dict view or a mapping proxy, which only the garbage collector is told."""
+    """Return the mapping behind a dict view or a mapping proxy, which only the garbage collector is told."""
     return gc.get_referents(view)[0]
 
 
@@ -84,7 +84,7 @@ def queued_items(simple_queue: Any) -> list[Any]:
 
 
 def local_arguments(local: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What a subclass of `threading.local` was constructed with, and calls `__init__` with in each thread."""
+    """Return what a subclass of `threading.local` was constructed with, and calls `__init__` with in each thread."""
     held = gc.get_referents(local)
     args = next((item for item in held if type(item) is tuple), ())
     after = held[next((i for i, item in enumerate(held) if item is args), len(held)) + 1 :]
@@ -93,7 +93,7 @@ def local_arguments(local: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def newline_argument(text_file: Any) -> str | None:
-    """The `newline` that a text file was opened with."""
+    """Return the `newline` that a text file was opened with."""
     import io
 
     held = gc.get_referents(text_file)
@@ -103,7 +103,7 @@ def newline_argument(text_file: Any) -> str | None:
 
 
 def temporary_file_closer_type() -> type:
-    """The part of a NamedTemporaryFile that removes the file, if its `delete` is true."""
+    """Return the part of a NamedTemporaryFile that removes the file, if its `delete` is true."""
     import tempfile
 
     return tempfile._TemporaryFileCloser  # type: ignore[attr-defined]
@@ -147,7 +147,7 @@ def _local_variable(frame: types.FrameType, name: str) -> Any:
 
 
 def task_parts(task: Any) -> dict[str, Any]:
-    """The user's function and arguments in a message from a Pool or a ProcessPoolExecutor."""
+    """Return the user's function and arguments in a message from a Pool or a ProcessPoolExecutor."""
     fn, args, kwargs = task[2:] if type(task) is tuple else (task.fn, task.args, task.kwargs)
     if getattr(fn, "__module__", None) == "multiprocessing.pool":  # a chunk of `map` or `starmap`
         return dict(zip(("fn", "items"), args[0], strict=False))
@@ -157,7 +157,7 @@ def task_parts(task: Any) -> dict[str, Any]:
 
 
 def has_spawned_children() -> bool:
-    """Whether a child that was not forked has yet to be joined. `active_children` would also reap them."""
+    """Return whether a child that was not forked has yet to be joined. `active_children` would also reap them."""
     from multiprocessing import process
 
     return any(getattr(child._popen, "method", "") != "fork" for child in list(process._children))  # type: ignore[attr-defined]
@@ -170,7 +170,7 @@ def forget_exit_handlers() -> None:
 
 
 def run_exit_handlers() -> None:
-    """What a spawned interpreter does on its way out, in the same order, short of freeing its modules."""
+    """Do what a spawned interpreter does on its way out, in the same order, short of freeing its modules."""
     import atexit
     import threading
     from multiprocessing import util

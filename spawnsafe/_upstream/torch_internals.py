@@ -13,7 +13,7 @@ from spawnsafe._upstream.python_internals import closure_cells
 
 
 def torch_launcher() -> types.ModuleType:
-    """The module `torch.multiprocessing.spawn`, which the function of that name hides."""
+    """Return the module `torch.multiprocessing.spawn`, which the function of that name hides."""
     import importlib
 
     return importlib.import_module("torch.multiprocessing.spawn")
@@ -27,7 +27,7 @@ GENERATED_MODULES = "_remote_module_"
 
 
 def reduce_tensor_data(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """Plain pickle's reduction without attributes. Unlike ForkingPickler's it keeps conj and quantization."""
+    """Return plain pickle's reduction without attributes. Unlike ForkingPickler's it keeps conj and quantization."""
     return tensor._reduce_ex_internal(4)
 
 
@@ -47,7 +47,7 @@ def is_tensor_subclass_rebuild(function: object) -> bool:
 
 
 def parameter_state(reduction: tuple[Any, ...]) -> Any:
-    """The attributes in what `Parameter.__reduce_ex__` returned, if it had any."""
+    """Return the attributes in what `Parameter.__reduce_ex__` returned, if it had any."""
     return reduction[1][3] if len(reduction[1]) > 3 else None
 
 
@@ -187,7 +187,7 @@ def script_method_owner(method: Any) -> Any:
 
 
 def compiled_parts(function: types.FunctionType) -> tuple[Any, Any] | None:
-    """The context that `torch.compile` or `torch.compiler.disable` wrapped a callable in, and the callable."""
+    """Return the context that `torch.compile` or `torch.compiler.disable` wrapped a callable in, and the callable."""
     if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
         return None
     cell = closure_cells(function).get("self")
@@ -201,7 +201,7 @@ def is_compile_context(cls: type) -> bool:
 
 
 def compile_options(context: Any) -> tuple[Any, bool, bool | None]:
-    """The backend, `fullgraph` and `dynamic` of a `torch.compile` call."""
+    """Return the backend, `fullgraph` and `dynamic` of a `torch.compile` call."""
     backend = context.callback
     while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(
         backend, "_torchdynamo_orig_callable", None

@@ -183,7 +183,7 @@ def hash_of(data):
     return int.from_bytes(data, "little") % (2**61 - 1)
 
 
-def look_and_write(rank, objects, path):
+def look_and_write(rank, objects, path, *more):
     seen = describe(objects)
     for obj in objects:
         if isinstance(obj, np.ndarray) and obj.flags.writeable:
@@ -193,15 +193,22 @@ def look_and_write(rank, objects, path):
     path.write_bytes(pickle.dumps((seen, describe(objects))))
 
 
+@pytest.mark.filterwarnings("ignore::spawnsafe.SpawnSafeWarning")
 def test_generated_arguments(tmp_path):
-    views = []
-    for spawn in (torch.multiprocessing.spawn, functools.partial(spawnsafe.spawn, warm=True, fork="never")):
+    def launch(spawn, *more):
         objects, path = generate(seed=11), tmp_path / "seen"
-        spawn(look_and_write, (objects, path))
-        views.append([*pickle.loads(path.read_bytes()), describe(objects)])
-    for where, stock, ours in zip(("on arrival", "after writing", "in the parent"), *views, strict=True):
-        assert len(stock) > 500
-        assert [pair for pair in zip(stock, ours, strict=True) if pair[0] != pair[1]][:3] == [], where
+        spawn(look_and_write, (objects, path, *more))
+        return [*pickle.loads(path.read_bytes()), describe(objects)]
+
+    # torch drops this attribute. spawnsafe fails on it, and so packs everything again with its other pickler.
+    awkward = torch.ones(1)
+    awkward.feed = (x for x in ())
+    expected = launch(torch.multiprocessing.spawn)
+    for more in ([], [awkward]):
+        found = launch(functools.partial(spawnsafe.spawn, warm=True, fork="never"), *more)
+        for where, stock, ours in zip(("on arrival", "after writing", "in the parent"), expected, found, strict=True):
+            assert len(stock) > 500
+            assert [pair for pair in zip(stock, ours, strict=True) if pair[0] != pair[1]][:3] == [], where
 
 
 FRAME = """
@@ -244,6 +251,30 @@ PROGRAMS = {
         if __name__ == "__main__":
             options = other = state = "the parent's"
             launch(work), launch(prepare)
+    """,
+    "methods that only the parent calls": """
+        class Journal:
+            pending = [1]
+            def __getstate__(self):
+                handed, self.pending = self.pending, []
+                return {"pending": handed}
+        class Job:
+            def __init__(self):
+                self.size = len(journal.pending)
+            def __call__(self, rank):
+                print("noisy" in sys.modules)
+            def summarize(self):
+                print(noisy.__name__, Marker.__name__, journal.pending)
+        if __name__ == "__main__":
+            with open("noisy.py", "w") as file:
+                file.write("print('imported')\\nclass Marker: ...")
+            import noisy
+            from noisy import Marker
+            journal = Journal()
+            launch(job := Job())
+            with context.Pool(1) as pool:
+                pool.apply(job, (0,))
+            job.summarize()
     """,
     "reducers that the program has registered": """
         import copyreg, threading, types, weakref
@@ -288,6 +319,14 @@ PROGRAMS = {
         def prepare():
             global model
             model = os.getpid()
+        def start():
+            global total
+            total = 0
+            return total
+        def add():
+            global total
+            total += 1
+            return total
         @functools.cache
         def task(key):
             CALLS.append(key)
@@ -296,6 +335,11 @@ PROGRAMS = {
             prepare()
             with context.Pool(1, prepare) as pool:
                 print(pool.map(task, [0, 0, 1], chunksize=1))
+            with context.Pool(1) as pool:
+                for total in (10, 20):
+                    print(pool.apply(start), pool.apply(add))
+                total = 30
+                print(pool.apply(add))
             with ProcessPoolExecutor(1, context, prepare) as executor:
                 print(list(executor.map(task, [0, 0, 1])))
     """,

@@ -389,3 +389,24 @@ def test_a_script_that_freezes_the_collector_and_is_edited(programs):
             results = spawnsafe.run(lambda rank, sent: (bump(), COUNT, sent()), (chosen,), warm=True)
             assert results == [(None, 1, "guarded")]
     """)
+
+
+def test_a_method_that_no_code_names_still_finds_guarded_settings(programs):
+    programs.script(
+        """
+        import argparse, multiprocessing, operator
+
+        class Callback:
+            def on_start(self):
+                raise SystemExit(options.code)
+
+        if __name__ == "__main__":
+            options = argparse.Namespace(code=7)
+            call = operator.methodcaller("on_start")
+            process = multiprocessing.get_context("spawn").Process(target=call, args=(Callback(),))
+            process.start()
+            process.join()
+            assert process.exitcode == 7
+        """,
+        env={"SPAWNSAFE": "1"},
+    )

@@ -354,7 +354,8 @@ def test_a_tensor_on_a_device_that_torch_cannot_share():
         with pytest.raises(RuntimeError) as caught:
             spawnsafe.spawn(print, ({"weights": on_device},), fork="never")
         report = spawnsafe.check(print, (plain,), load=False)
-        return [(found.kind, found.path) for found in (*caught.value.report.culprits, *report.warnings)], report.way
+        return caught.value.report.culprits, report
 
-    found = [("device-tensor", "args[0]['weights']"), ("left-out", "args[0].source")]
-    assert in_rank(launch_from_here) == (found, "spawn")
+    (culprit,), report = in_rank(launch_from_here)
+    assert (culprit.kind, culprit.path, report.way) == ("device-tensor", "args[0]['weights']", "spawn")
+    assert [found.kind for found in report.warnings if found.path.startswith("args[0].source")] == ["left-out"]

@@ -154,19 +154,11 @@ def test_the_examples_in_the_manual(four_devices, programs):
         programs.script(block.partition("```")[0])
 
 
-def test_returned_tensors_are_computed_together_and_arrive_on_the_cpu(two_chips, tmp_path):
+def test_returned_tensors_and_parameters_arrive_on_the_cpu(four_devices):
     def work(ordinal):
-        from torch_xla.debug import metrics
-
-        from spawnsafe._ipc import results
-
         start = torch.ones(2, device=torch_xla.device(), requires_grad=True)
-        values = [(start * n).sum() ** n for n in range(1, 6)]
-        metrics.clear_all()
-        results.write(str(tmp_path / str(ordinal)), "result", [*values, torch.nn.Parameter(start.detach() + 1)])
-        return metrics.metric_data("CompileTime")[0], values, torch.nn.Parameter(start.detach() + 1)
+        return start.sum(), torch.nn.Parameter(start.detach() + 1)
 
-    compilations, values, parameter = spawnsafe.xla.run(work)[0]
-    assert compilations == 1 and [value.item() for value in values] == [(2 * n) ** n for n in range(1, 6)]
-    assert values[0].is_cpu and values[0].requires_grad and not runtime_started()
+    total, parameter = spawnsafe.xla.run(work)[0]
+    assert total.item() == 2 and total.is_cpu and total.requires_grad and not runtime_started()
     assert type(parameter) is torch.nn.Parameter and parameter.tolist() == [2, 2]

@@ -10,7 +10,7 @@ import functools
 import types
 
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Conversion, Converter
+from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Conversion, Converter, Unsendable
 from spawnsafe._pickling.inspection import has_user_hooks
 from spawnsafe._pickling.reducers import (
     classes,
@@ -69,6 +69,8 @@ def _has_foreign_reducer(cls: type, converter: Converter) -> bool:
 
 
 def _ask(obj: object, converter: Converter) -> object:
+    if converter.speculating and has_user_hooks(type(obj), trusted=ALWAYS_IMPORTED):  # it may change the object
+        raise Unsendable("live-only")
     return converter.ask(obj)
 
 

@@ -27,7 +27,7 @@ _DASH_C = "<python -c>"
 
 
 def goes_by_name(thing: Any, converter: Converter) -> bool:
-    """Whether a function or class is sent as its name. If it is, the guarded globals that it reads are sent too."""
+    """Return whether a function or class goes by name. If so, the guarded globals that it reads are sent too."""
     if not converter.receiver.can_import(thing):
         converter.distrusted_a_name |= resolves(thing)
         return False
@@ -35,6 +35,7 @@ def goes_by_name(thing: Any, converter: Converter) -> bool:
         if type(thing) is not types.FunctionType and thing in converter.conversions:  # an instance came first
             converter.reachable.instance_classes.update(thing.__mro__)
         inferred.from_script(thing, converter)
+    converter.check_import(thing.__module__)
     converter.reachable.modules.add(thing.__module__)
     return True
 
@@ -93,7 +94,7 @@ def _closure_steps(function: types.FunctionType, converter: Converter) -> list[C
 
 
 def _keep_sentinel(value: Any, function: types.FunctionType) -> Any:
-    """A bare `object()` is only ever compared, so it must stay the one in the function's module."""
+    """Send a bare `object()` as the global that it is: it is only ever compared, so a copy would be wrong."""
     if type(value) is object:
         for name, candidate in function.__globals__.items():
             if candidate is value:
@@ -115,7 +116,7 @@ def _global_steps(function: types.FunctionType, home: Call, present: bool, conve
 
 
 def _source_steps(function: types.FunctionType, converter: Converter) -> list[Call]:
-    """The lines of a notebook cell or of `python -c`, which a traceback over there could not read from disk."""
+    """Return steps that bring the lines of a notebook cell or of `python -c`, for the receiver's tracebacks."""
     filename = _DASH_C if _is_from_dash_c(function) else function.__code__.co_filename
     if converter.destination.outlives_process or filename in converter.sent_sources:
         return []
@@ -151,7 +152,7 @@ def _code(code: types.CodeType, converter: Converter) -> Reduction:
 
 
 def _method(method: types.MethodType, converter: Converter) -> Reduction:
-    """Pickle sends a method as its name, which finds another function if the method was patched on."""
+    """Send a method by name, or as its function and object where the name would find another function."""
     owner, function = method.__self__, method.__func__
     name = getattr(function, "__name__", "")
     cls = owner if issubclass(type(owner), type) else type(owner)
@@ -181,7 +182,7 @@ def _cached_property(descriptor: Any, converter: Converter) -> Reduction:
 
 
 def partial_with_attributes(partial: functools.partial[Any], converter: Converter) -> Reduction:
-    """multiprocessing's reducer drops a partial's attributes, such as those from `functools.wraps`."""
+    """Send the attributes that multiprocessing's reducer drops, such as those from `functools.wraps`."""
     if converter.destination.has_attachments and vars(partial):
         converter.best_effort([Call(setattr, partial, k, v, label=f".{k}") for k, v in vars(partial).items()])
     return NotImplemented

@@ -35,11 +35,11 @@ def from_script(thing: Any, converter: Converter) -> list[Call]:
 def _for_methods_named_elsewhere(converter: Converter) -> list[Call]:
     converter.best_effort(_steps(converter.reachable.add_methods_named_elsewhere(), converter))
     # No code names the remaining methods, so they are probably the parent's. But a library may call them.
-    converter.speculative_steps.append(lambda: _steps(converter.reachable.add_all_methods(), converter))
+    converter.speculative_steps.append(lambda: _steps(converter.reachable.add_all_methods(), converter, imports=False))
     return []
 
 
-def _steps(functions: list[types.FunctionType], converter: Converter) -> list[Call]:
+def _steps(functions: list[types.FunctionType], converter: Converter, imports: bool = True) -> list[Call]:
     script, reachable = converter.receiver.script, converter.reachable
     if script is None:
         return []
@@ -48,7 +48,8 @@ def _steps(functions: list[types.FunctionType], converter: Converter) -> list[Ca
     steps: list[Call] = []
     for function in functions:
         reads = globals_read(function)
-        steps += submodule_imports(function.__code__, list(reads.values()), converter)
+        used = [value for name, value in reads.items() if imports or script.binds(name)]
+        steps += submodule_imports(function.__code__, used, converter)
         missing = set(missing_globals(function, reachable))
         for name, value in reads.items():
             if name in reachable.handled or not (name in missing or script.binds(name)):

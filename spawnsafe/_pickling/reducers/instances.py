@@ -32,7 +32,7 @@ class _Empty:
 
 
 def _probe(cls: Any) -> tuple[bool, str | None]:
-    """Whether `__getattr__` misleads pickle on an empty instance, and which field it forwards to."""
+    """Return whether `__getattr__` misleads pickle on an empty instance, and which field it forwards to."""
     try:
         cls.__getattr__(_Empty(), "__setstate__")
     except _NeedsField as need:
@@ -58,7 +58,7 @@ def _forwarding(field: str | None, obj: Any, converter: Converter) -> Reduction:
 
 
 def _inherited_state_drops(obj: Any, field: str | None, state: Any) -> bool:
-    """A wrapper that subclasses what it wraps inherits a `__getstate__` that knows nothing of the wrapping."""
+    """Return whether a wrapper subclasses what it wraps, and inherits a `__getstate__` that leaves that out."""
     cls = type(obj)
     bases = (definer(cls, "__getattr__") or cls).__mro__[1:]
     owner = definer(cls, "__getstate__")
@@ -88,7 +88,7 @@ def _blank(obj: Any, state: Any, setter: Any, converter: Converter) -> Reduction
 
 
 def _own_dict(obj: Any, converter: Converter) -> Reduction:
-    """After `self.__dict__ = self`, pickle would load the items and the attributes as two dictionaries."""
+    """Send an object with `self.__dict__ = self`, which pickle would load as two dictionaries."""
     if instance_dict(obj) is not obj:
         return NotImplemented
     converter.note("forwarding", obj)
@@ -96,7 +96,7 @@ def _own_dict(obj: Any, converter: Converter) -> Reduction:
 
 
 def _exception(error: BaseException, converter: Converter) -> Reduction:
-    """Pickle calls the class with `error.args`, which is the message and not what `__init__` takes."""
+    """Send an exception without its constructor. Pickle would call that with `error.args`, which is the message."""
     cls = type(error)
     builtin = _builtin_base(cls)
     _, args, *state = builtin.__reduce__(error)

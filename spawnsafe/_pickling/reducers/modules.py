@@ -89,6 +89,7 @@ def _module(module: types.ModuleType, converter: Converter) -> Reduction:
     aliases = (alias for alias, known in list(sys.modules.items()) if known is module)
     for alias in [str(name)] if sys.modules.get(str(name)) is module else aliases:
         if converter.receiver.can_import_module(alias):
+            converter.check_import(alias)
             return _rebuild.imported_module, (alias,)
     home, present = globals_for(namespace, converter)
     steps = [

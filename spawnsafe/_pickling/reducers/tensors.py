@@ -110,12 +110,12 @@ def _note_lost_history(tensor: Any, converter: Converter) -> None:
 
 
 def _with_typed_storage(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For dtypes such as float8, torch sends an untyped storage and counts on `torch.load` to wrap it."""
+    """Wrap the untyped storage that torch sends for dtypes such as float8, as `torch.load` would."""
     return (torch_internals.typed_storage(args[0]), *args[1:]) if is_storage(args[0]) else args
 
 
 def _tensor(tensor: Any, converter: Converter) -> Reduction:
-    """A plain Tensor or Parameter, whose attributes torch's launcher would drop."""
+    """Send a plain Tensor or Parameter with its attributes, which torch's launcher would drop."""
     torch = sys.modules["torch"]
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -157,7 +157,7 @@ def _parameter_subclass(parameter: Any, converter: Converter) -> Reduction:
 
 
 def _tensor_subclass(tensor: Any, converter: Converter) -> Reduction:
-    """torch passes the attributes to the constructor, where one that leads back to the tensor is lost."""
+    """Send a subclass's attributes after the tensor. torch's way loses one that leads back to the tensor."""
     _note_lost_history(tensor, converter)
     reduction = converter.ask(tensor)
     if not torch_internals.is_tensor_subclass_rebuild(reduction[0]):
@@ -167,7 +167,7 @@ def _tensor_subclass(tensor: Any, converter: Converter) -> Reduction:
 
 
 def _generator(generator: Any, converter: Converter) -> Reduction:
-    """Its state is a temporary tensor, which torch's launcher frees before the child can open it."""
+    """Note a generator. Its state is a temporary tensor, which our attachment keeps alive and torch's way does not."""
     if converter.destination.is_child:
         converter.note("generator-state", generator)
     return NotImplemented

@@ -37,7 +37,7 @@ def _simple_queue(simple_queue: queue.SimpleQueue[Any], converter: Converter) ->
 
 
 def _local(local: threading.local, converter: Converter) -> Reduction:
-    """The thread that launches hands its values to the thread that loads."""
+    """Send the launching thread's values, for the thread that loads."""
     converter.note("thread-local", local)
     steps = [Call(setattr, local, name, value, label=f".{name}") for name, value in vars(local).items()]
     arguments = (type(local), *python_internals.local_arguments(local))
