@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import multiprocessing.process
 import os
 import re
 import stat
@@ -19,6 +18,7 @@ from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable
 from spawnsafe._pickling.inspection import instance_dict
 from spawnsafe._platform import open_files
 from spawnsafe._platform.open_files import OpenFile, OpenFiles
+from spawnsafe._upstream import mp_internals
 
 # Returns the call that makes the object again, or None to leave the object to pickle.
 Recipe = TypeVar("Recipe", bound=Callable[[Any, Converter], Call | None])
@@ -171,8 +171,7 @@ def path_of_name(name: Any, converter: Converter, kept_open: bool = True) -> str
     """
     name = os.fsdecode(name)
     path = os.path.realpath(name)
-    starting_folder = multiprocessing.process.ORIGINAL_DIR or ""
-    candidates = {path, os.path.realpath(os.path.join(starting_folder, name))}
+    candidates = {path, os.path.realpath(os.path.join(mp_internals.original_directory(), name))}
     if kept_open and open_files.IS_COMPLETE:
         found = files_in_use(converter).all & {OpenFile(each, gone) for each in candidates for gone in (False, True)}
     else:

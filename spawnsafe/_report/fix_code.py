@@ -10,7 +10,7 @@ import sys
 import textwrap
 import types
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spawnsafe._pickling.inspection import instance_dict, pickles_itself
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
@@ -32,7 +32,7 @@ class _Assignment(NamedTuple):
     """A statement in a method that assigns to an attribute of `self`."""
 
     cls: type
-    method: types.FunctionType
+    method: Any
     tree: ast.Module
     statement: ast.Assign | ast.AnnAssign
     target: str
