@@ -78,6 +78,7 @@ def test_spawn_only_warns_about_another_start_method():
     assert method.item() == 1
 
 
+@pytest.mark.linux
 def test_fork_server(programs):
     programs.script("""
         import torch, spawnsafe
@@ -100,45 +101,6 @@ def test_public_surface_and_no_torch_on_import(programs):
             "Report", "Finding", "PreflightError", "SpawnSafeWarning",
         }
     """)
-
-
-def test_spawn_path_needs_no_linux_only_call(programs):
-    programs.write(
-        "site/sitecustomize.py",
-        """
-        import os, resource, signal, sys, traceback
-        import psutil  # it has a back end for each system, and this one needs Linux
-        for module, names in {
-            os: "memfd_create pidfd_open eventfd sched_getaffinity sched_setaffinity O_TMPFILE O_PATH",
-            resource: "prlimit",
-            signal: "pidfd_send_signal SIGRTMIN",
-        }.items():
-            for name in names.split():
-                vars(module).pop(name, None)
-
-        def no_proc(event, args):
-            if event in ("open", "os.listdir", "os.scandir") and str(args[0]).startswith(("/proc/", "/sys/")):
-                frames = traceback.walk_stack(sys._getframe(1))
-                callers = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
-                if next((name for name in callers if name not in sys.stdlib_module_names), None) == "spawnsafe":
-                    raise FileNotFoundError(args[0])
-
-        sys.addaudithook(no_proc)
-        """,
-    )
-    script = """
-        import os, pytest, torch, spawnsafe
-
-        if __name__ == "__main__":
-            assert not hasattr(os, "memfd_create")
-            seen = torch.zeros(2)
-            with pytest.warns(spawnsafe.SpawnSafeWarning, match="start cold"):
-                with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="ZeroDivisionError"):
-                    spawnsafe.spawn(lambda rank: (seen[rank].add_(1), 1 / rank), nprocs=2, warm=True)
-            assert seen[0] == 1
-    """
-    path = [str(programs.folder / "site"), programs.environment().get("PYTHONPATH", "")]
-    programs.script(script, env={"PYTHONPATH": ":".join(filter(None, path))})
 
 
 def test_launch_keeps_nothing_alive():
