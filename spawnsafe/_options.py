@@ -78,7 +78,7 @@ def read(keywords: Keywords) -> Options:
         log_dir=None if log_dir is None else os.path.abspath(log_dir),
         verbose=_choice(*_setting(keywords, "log"), _LOG, default=False),
         check_into=os.environ.get(CHECK_VARIABLE),
-        inherit=_read_inherit(keywords.get("inherit")),
+        inherit=read_inherit(keywords.get("inherit")),
     )
 
 
@@ -88,7 +88,7 @@ def pass_on(inherit: Inherit) -> None:
     _started_with = inherit
 
 
-def _read_inherit(keyword: object) -> Inherit:
+def read_inherit(keyword: object = None) -> Inherit:
     if keyword is not None and keyword is not True:
         return _inherit("inherit", keyword)
     default = _started_with or _inherit(*_setting({}, "inherit"))
@@ -100,12 +100,14 @@ def _inherit(name: str, value: object) -> Inherit:
         return Inherit()
     if isinstance(value, str | int) and (word := str(value).strip().lower()) in _SWITCH:
         return Inherit(_SWITCH[word])
-    words = value.replace(",", " ").split() if isinstance(value, str) else value
-    words = list(words) if isinstance(words, Iterable) and not isinstance(words, bytes | Mapping) else [words]
+    given: Any = value.replace(",", " ").split() if isinstance(value, str) else value
+    words: list[Any] = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, bytes | Mapping) else [given]
+    )
     if not all(isinstance(word, str) for word in words):
         raise TypeError(f"{name} must be True, False or names of installed packages, such as 'a,b'; got {value!r}")
     if not words:
-        return _read_inherit(None) if name == "inherit" else Inherit()
+        return read_inherit(None) if name == "inherit" else Inherit()
     return Inherit(True, frozenset(package for word in words for package in _packages(name, word.strip())))
 
 

@@ -22,7 +22,7 @@ import tempfile
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,7 +73,8 @@ class Inherited:
 
 def search(roots: Mapping[str, Any]) -> Inherited:
     """Follow every reference from the roots, and then from the globals that their code names."""
-    found, rule_for = Inherited(), functools.cache(registry.fork_rule)
+    found = Inherited()
+    rule_for: Callable[[type], Any] = functools.cache(registry.fork_rule)
     seen = {id(namespace_of(module)) for module in list(sys.modules.values())}
     passed = collections.deque(ObjectPath(None, StepKind.LABEL, name, value) for name, value in roots.items())
     named: collections.deque[ObjectPath] = collections.deque()

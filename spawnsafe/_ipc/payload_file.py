@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from spawnsafe._ipc import shared_memory
 from spawnsafe._ipc.limits import ALIGNMENT
-from spawnsafe._pickling import load
+from spawnsafe._pickling import load, tolerant_load
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.inspection import is_storage
 from spawnsafe._platform import system
@@ -70,7 +70,11 @@ class MappedPayload:
     """
 
     def __init__(
-        self, fd: int, segments: load.Segments, attachments: list[Any], place: Callable[[str], str] | None = None
+        self,
+        fd: int,
+        segments: tolerant_load.Segments,
+        attachments: list[Any],
+        place: Callable[[str], str] | None = None,
     ) -> None:
         self._map, self._segments, self._place = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY), segments, place
         self._attachments = list(map(self._resolve, attachments))
@@ -81,8 +85,6 @@ class MappedPayload:
             return load.load(self._map, self._segments)
 
     def find_failures(self) -> list[tuple[int, Exception]]:
-        from spawnsafe._pickling import tolerant_load
-
         with load.attaching(self._attachments):
             return tolerant_load.find_failures(self._map, self._segments[0][0])
 

@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from spawnsafe._pickling.gc_pause import gc_paused
-
-Segments = Sequence[tuple[range, str]]
+from spawnsafe._pickling.tolerant_load import Segments, StartAgain, load_rest
 
 _attachments: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("attachments")
 # Descriptors that have been handed to this process and not yet claimed. They outlast the load, because
@@ -42,10 +41,6 @@ def attaching(attachments: Sequence[Any]) -> Iterator[None]:
         _attachments.reset(token)
 
 
-class StartAgain(BaseException):
-    """Raised by a step to have the whole payload loaded again, because earlier steps that failed would now succeed."""
-
-
 @gc_paused()
 def load(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
     """Load the pickles in the order of the stream. Return the root, and the names of the steps that failed."""
@@ -65,7 +60,5 @@ def _load_once(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
         try:
             unpickler.load()
         except Exception:
-            from spawnsafe._pickling.tolerant_load import load_rest
-
             return load_rest(stream, segments, span.start, unpickler.memo.copy(), root)
     return root, []

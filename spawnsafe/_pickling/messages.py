@@ -93,7 +93,7 @@ class _MessagePickler(ForkingPickler):
     by_name: tuple[Any, ...] = ()
     # Those classes that came as the class of an instance, which pickle meets just before.
     instance_classes: tuple[type, ...] = ()
-    latest_type: type | None = None
+    latest_type: Any = None
     # Set when something went by value whose name the reader surely lacks.
     sent_missing_name = False
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import mmap
 import pickle
-import pickletools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from spawnsafe._pickling.load import Segments, StartAgain
 from spawnsafe._upstream import python_internals
 
+# Where each pickle lies in a payload's stream, with its name. The root's comes first.
+Segments = Sequence[tuple[range, str]]
 # How many operands each opcode takes from the stack. None stands for all since the last mark.
 _MAKES_AN_OBJECT = {
     **dict.fromkeys((pickle.REDUCE, pickle.NEWOBJ, pickle.STACK_GLOBAL, pickle.TUPLE2), 2),
@@ -25,6 +25,10 @@ _FILLS_AN_OBJECT = {
     **dict.fromkeys((pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS), None),
     pickle.SETITEM: 2,
 }
+
+
+class StartAgain(BaseException):
+    """Raised by a step to have the whole payload loaded again, because earlier steps that failed would now succeed."""
 
 
 class _Failure(NamedTuple):
@@ -79,6 +83,8 @@ def load_rest(
     stream: mmap.mmap, segments: Segments, start: int, memo: dict[int, Any], root: Any
 ) -> tuple[Any, list[str]]:
     """Finish `load.load` from `start`, where a step has failed. Only a broken root raises."""
+    import pickletools
+
     memoized = sum(
         opcode.name == "MEMOIZE"
         for span, _ in segments

@@ -313,9 +313,10 @@ class Discovery:
         outer, described = layers[0], fields.describe_layers(step.value)
         place = (owner.target, owner.kind, key)
         is_function, is_own = type(outer) is types.FunctionType, self._project.owns(outer)
+        is_cache = type(outer) is python_internals.lru_cache_type()
         if id(outer) in self.plan.twins:
             return step
-        if type(outer) is python_internals.lru_cache_type() and is_own and outer.cache_info().currsize:
+        if is_cache and is_own and outer.cache_info().currsize:
             self.plan.not_inherited.append(NotInherited("cached-results", step.path, matters=False))
         held = [] if is_function or self._project.owns(type(outer)) else instance_dict(outer).values()
         defined = next((each for each in (layers[-1], *held) if self._is_defined_here(owner, key, each)), None)
@@ -368,7 +369,7 @@ class Discovery:
         if base in _DICTS and len(value) <= _MAX_FIELDS and all(map(self._is_portable_key, dict.keys(value))):
             self._add_fields(inner._replace(kind="item"))
         elif base in (*_DICTS, *_SEQUENCES):
-            contents = fields.read(value, "item") if base in _DICTS else list(base.__iter__(value))  # type: ignore[attr-defined]
+            contents = fields.read(value, "item") if base in _DICTS else list(base.__iter__(value))
             self.plan.copies.append(step._replace(call=Call(fields.fill, value, contents), holder=value))
         return True
 

@@ -19,8 +19,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling import load
 from spawnsafe._pickling.inspection import instance_dict, namespace_of, native_base, slots
+from spawnsafe._pickling.tolerant_load import StartAgain
 from spawnsafe._state.project import is_dunder, is_own_globals, unwrap_descriptor
 
 # A field is an item of a dictionary (a module's globals too), an attribute, or a variable in a function's closure.
@@ -90,7 +90,7 @@ def keep_only(owner: Any, kind: Kind, keys: list[Any], is_namespace: bool) -> No
         if kind == "item":
             del owner[key]
         else:
-            (type if isinstance(owner, type) else object).__delattr__(owner, key)  # type: ignore[attr-defined]
+            (type if isinstance(owner, type) else object).__delattr__(owner, key)
 
 
 def remove(namespace: dict[str, Any], names: list[str]) -> None:
@@ -173,14 +173,15 @@ def retry_imports() -> None:
     failed = list(_failed_imports)
     _failed_imports.clear()
     if any([optional_globals(name) is not None for name in failed]):  # noqa: C419  # each one is tried
-        raise load.StartAgain
+        raise StartAgain
 
 
 def twin(claimed: dict[int, object], place: Place, cls: type) -> Any:
     """Return the twin at a place, or an empty instance if there is none that is free to be filled."""
     found = get(*place)
     if type(found) is not cls or id(found) in claimed or _is_from_library(found, place):
-        found = native_base(cls).__new__(cls)
+        base: Any = native_base(cls)
+        found = base.__new__(cls)
     return claimed.setdefault(id(found), found)
 
 

@@ -137,7 +137,7 @@ def _literals(body: list[ast.stmt], prefix: str) -> Iterator[tuple[str, Any]]:
             value = _UNKNOWN
             if is_assignment := isinstance(statement, ast.Assign | ast.AnnAssign):
                 with contextlib.suppress(ValueError, TypeError):
-                    value = ast.literal_eval(statement.value)  # type: ignore[attr-defined]
+                    value = ast.literal_eval(vars(statement)["value"])
             for node in ast.walk(statement):
                 if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                     yield prefix + node.id, value

@@ -47,7 +47,7 @@ class Project:
             return ("__main__" if module in MAIN_NAMES else module) in self.modules
         value = unwrap_descriptor(value)
         if type(value) is python_internals.lru_cache_type():
-            value = value.__wrapped__
+            value = vars(value).get("__wrapped__")
         return type(value) is types.FunctionType and is_own_globals(value.__globals__, self.packages)
 
     def source(self) -> str:

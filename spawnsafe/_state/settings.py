@@ -179,7 +179,8 @@ def _capture_filters() -> list[tuple[Any, ...]]:
     """Return the warning filters. A category goes as its name, so that no child imports a library for it."""
     return [
         (action, message, _category_name(category), module, line)
-        for action, message, category, module, line in warnings.filters
+        for action, message, categories, module, line in warnings.filters
+        for category in (categories if isinstance(categories, tuple) else [categories])
     ]
 
 

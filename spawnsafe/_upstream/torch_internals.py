@@ -139,7 +139,9 @@ def archive_without_tensors(script: Any) -> bytes:
         twin = copy.copy(module)
         for name, child in torch._C.ModuleDict(module).items():
             twin.setattr(name, stripped(child))
-        for name, tensor in (*torch._C.ParameterDict(module).items(), *torch._C.BufferDict(module).items()):
+        parameters: Any = torch._C.ParameterDict(module)
+        buffers: Any = torch._C.BufferDict(module)
+        for name, tensor in (*parameters.items(), *buffers.items()):
             if tensor is not None:
                 twin.setattr(name, torch.empty(0, device="cpu"))
         return twin
@@ -174,7 +176,7 @@ def define_script_function(method: Any, name: str, signature: str) -> Any:
     body = torch._C._create_function_from_graph(f"__torch__.{name}_body", graph)
     arguments = ", ".join(argument.name for argument in method.schema.arguments[1:])
     unit = torch._C.CompilationUnit()
-    unit.define(f"{signature}:\n  return spawnsafe_body({arguments})\n", {"spawnsafe_body": body}.get)  # type: ignore[call-arg, arg-type]
+    unit.define(f"{signature}:\n  return spawnsafe_body({arguments})\n", {"spawnsafe_body": body}.get)  # type: ignore[arg-type]
     function: Any = unit.find_function(name)
     function.spawnsafe_parts = body, method  # TorchScript does not keep what a function calls alive
     return function

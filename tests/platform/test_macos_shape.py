@@ -13,7 +13,7 @@ AS_MACOS = """
     sys.platform = "darwin"
 
     for module, names in {
-        os: "memfd_create pidfd_open eventfd sched_getaffinity sched_setaffinity O_TMPFILE O_PATH",
+        os: "memfd_create pidfd_open eventfd sched_getaffinity sched_setaffinity O_PATH",
         resource: "prlimit",
         signal: "pidfd_send_signal SIGRTMIN",
     }.items():
