@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import os
 import socket
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe._ipc.protocol import RankConfig
@@ -55,15 +53,10 @@ def join(config: RankConfig, rank: int) -> None:
         store.wait([f"joined/{other}" for other in range(config.nprocs)])
 
 
-@contextlib.contextmanager
-def explaining_second_init(config: RankConfig) -> Iterator[None]:
+def explain_second_init(config: RankConfig, error: ValueError) -> None:
     """Add the fix to torch's error for a `fn` that still calls `init_process_group`."""
-    try:
-        yield
-    except ValueError as error:
-        if config.group is not None and "default process group twice" in str(error):
-            error.args = (f"{error} backend= has already made the group: remove this call, or that option.",)
-        raise
+    if config.group is not None and type(error) is ValueError and "default process group twice" in str(error):
+        error.args = (f"{error} backend= has already made the group: remove this call, or that option.",)
 
 
 def leave(config: RankConfig) -> None:

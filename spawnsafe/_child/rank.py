@@ -73,8 +73,11 @@ class Rank:
         """Call `fn`, and leave its result for the parent."""
         fn, args, kwargs = self.job
         process_group.join(self.config, rank)
-        with process_group.explaining_second_init(self.config):
+        try:
             result = fn(rank, *args, **kwargs)
+        except ValueError as error:
+            process_group.explain_second_init(self.config, error)
+            raise
         if self.config.keep_results and self._is_this_process():
             from spawnsafe._ipc import results
 

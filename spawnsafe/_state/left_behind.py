@@ -210,7 +210,8 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
     if cls in ATOMS:
         return [value[:_MOST_BYTES] if cls in (str, bytes) else value], []
     if cls in CODE_TYPES or issubclass(cls, type):
-        return [fields.describe_layers(value)], []
+        # Without the bytecode, which pytest rewrites in the parent alone.
+        return [[layer[:2] if type(layer) is tuple else layer for layer in fields.describe_layers(value)]], []
     if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
         # Its values may be random or on a device, so count the changes in place. A rank adds its own.
         return [value.shape, value.dtype, *range(min(value._version, _MOST_ITEMS) + 1)], []

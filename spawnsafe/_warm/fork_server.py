@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import multiprocessing
 import os
@@ -28,10 +29,13 @@ class ForkServer:
     def __init__(self) -> None:
         self._server: _Server | None = None
         self._retired: list[subprocess.Popen[bytes]] = []
+        # For each order whose children have yet to be adopted: the pipe of its answer, and the list that takes them.
+        self._pending: collections.deque[tuple[Any, list[IdleChild]]] = collections.deque()
         self._adoption_lock = threading.Lock()
 
     def order(self, order: Order) -> Callable[[], list[IdleChild]]:
         """Ask for idle children, and return the function that waits for them."""
+        self._adopt_pending()
         self._retired = [process for process in self._retired if process.poll() is None]
         try:
             if self._server is None or not self._server.prepare(order):
@@ -49,7 +53,14 @@ class ForkServer:
         except BaseException:
             self._retire()
             raise
-        return lambda: self._adopt(reply)
+        children: list[IdleChild] = []
+        self._pending.append((reply, children))
+
+        def wait() -> list[IdleChild]:
+            self._adopt_pending()
+            return children
+
+        return wait
 
     def close(self) -> None:
         self._retire()
@@ -68,11 +79,18 @@ class ForkServer:
             self._retired.append(self._server.process)
             self._server = None
 
+    def _adopt_pending(self) -> None:
+        """Adopt the children of every order, other threads' too. The server takes no order until the last is done."""
+        with self._adoption_lock:
+            while self._pending:
+                reply, children = self._pending.popleft()
+                children += self._adopt(reply)
+
     def _adopt(self, reply: Any) -> list[IdleChild]:
         with reply:
             try:
                 children = running_child.receive_object(reply)
-                with self._adoption_lock, linux.adopting_orphans():
+                with linux.adopting_orphans():
                     reply.send_bytes(b"")
                     reply.poll(None)
             except (EOFError, OSError):  # the server has been killed, or could not fork

@@ -149,7 +149,7 @@ def test_starting_a_process(programs):
 
 def test_warm_rank_runs_as_a_spawned_child():
     def callers():
-        return [frame.frame.f_code for frame in inspect.stack(0)].count(mp_internals.run_spawned_child.__code__)
+        return [frame.frame.f_code for frame in inspect.stack(0)].count(mp_internals.run_as_spawned_child.__code__)
 
     assert in_rank(callers) == 1
 
