@@ -7,6 +7,7 @@ from harness import REPOSITORY
 from openmp import needs_pause
 
 from spawnsafe._report import advice
+from spawnsafe._state import findings as state_findings
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 # A `text` block that directly follows a program is part of what it prints.
@@ -36,5 +37,5 @@ def test_links_lead_somewhere():
 
 def test_every_kind_of_finding_is_documented():
     manual = "".join(page.read_text("utf-8") for page in PAGES)
-    kinds = [*advice.CULPRITS, *advice.HAZARDS, *advice.WARNINGS, *advice.CONVERSIONS]
+    kinds = [*advice.CULPRITS, *advice.HAZARDS, *advice.WARNINGS, *advice.CONVERSIONS, *state_findings.KINDS]
     assert [kind for kind in kinds if f"`{kind}`" not in manual] == []

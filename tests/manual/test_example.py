@@ -16,3 +16,11 @@ def test_torchs_own_spawn_fails(programs):
     text = programs.write("my text.txt", "\ufeffsome words\r\n" * 10)
     outcome = programs.python(EXAMPLE, text, "--torch")
     assert outcome.code == 1 and re.search(r"Can't (pickle|get) local object", outcome.err)
+
+
+def test_the_loader_example_learns_and_fails_under_torch(programs):
+    example = EXAMPLE.with_name("loader.py")
+    outcome = programs.python(example).succeeded()
+    accuracies = re.findall(r"accuracy ([\d.]+)", outcome.out)
+    assert len(accuracies) == 3 and float(accuracies[-1]) > 0.9 and not outcome.err
+    assert "cannot pickle 'sqlite3.Connection'" in programs.python(example, "--torch").err
