@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -23,6 +24,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     harness.cold = config.getoption("cold")
     spawnsafe.uninstall()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     for name in [name for name in os.environ if name.startswith(CALLERS_SETTINGS)]:
         del os.environ[name]
 
@@ -58,6 +60,13 @@ def temporary_folder(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_reducers_of_earlier_tests(monkeypatch):
     monkeypatch.setattr("spawnsafe._pickling.registry._user_reducers", {})
+
+
+@pytest.fixture(autouse=True)
+def no_seed_of_earlier_tests():
+    """A launch warns if it would lose a seed."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
 
 
 @pytest.fixture(autouse=True)

@@ -343,16 +343,18 @@ def start_resource_tracker() -> None:
 
 def remove_shared_files(semaphore_prefix: str, pids: set[int], parent_is_alive: bool) -> None:
     """Remove the semaphores and half-made shared tensors of processes that were killed."""
+    if SHARED_MEMORY_FOLDER is None:
+        return
     if not parent_is_alive:
         time.sleep(0.3)  # multiprocessing's tracker removes semaphores now, and complains if it finds one gone
-    for semaphore in Path("/dev/shm").glob(f"sem.{semaphore_prefix[1:]}-*"):
+    for semaphore in Path(SHARED_MEMORY_FOLDER).glob(f"sem.{semaphore_prefix[1:]}-*"):
         with contextlib.suppress(OSError):
             semaphore.unlink()
         if parent_is_alive:  # or the tracker would warn of a leak at exit
             name = f"/{semaphore.name.removeprefix('sem.')}"
             resource_tracker.register(name, "semaphore")  # the tracker complains about a name that it doesn't know
             resource_tracker.unregister(name, "semaphore")
-    for block in Path("/dev/shm").glob("torch_*_*"):
+    for block in Path(SHARED_MEMORY_FOLDER).glob("torch_*_*"):
         with contextlib.suppress(OSError, ValueError):
             if int(block.name.split("_")[1]) in pids and _is_half_made(block):
                 block.unlink()

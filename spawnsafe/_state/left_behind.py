@@ -143,6 +143,20 @@ def _literals(body: list[ast.stmt], prefix: str) -> Iterator[tuple[str, Any]]:
                     yield prefix + node.id, value
                     if not is_assignment:
                         yield f"={prefix}{node.id}", None
+            for target in getattr(statement, "targets", ()) if is_assignment else ():
+                yield from _unpacked(target, value, prefix)
+
+
+def _unpacked(target: ast.expr, value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yield each name in an assignment such as `a, b = 1, 2`, with its own part of the value."""
+    if isinstance(target, ast.Tuple | ast.List):
+        fits = type(value) in (tuple, list) and len(value) == len(target.elts)
+        for index, part in enumerate(target.elts):
+            yield from _unpacked(part, value[index] if fits else _UNKNOWN, prefix)
+    elif isinstance(target, ast.Starred):
+        yield from _unpacked(target.value, _UNKNOWN, prefix)
+    elif isinstance(target, ast.Name):
+        yield prefix + target.id, value
 
 
 def _is_equal(value: Any, literal: Any) -> bool:
@@ -177,7 +191,7 @@ def _pieces(project: Project, libraries: Libraries) -> Iterator[tuple[Piece, Any
         package = name.partition(".")[0]
         described = logs.describe(name, logger)
         is_default = not name and described == logs.Logger("", logging.WARNING, True, False, [])
-        if package not in ("torch", "c10d") and not is_default:
+        if package not in ("torch", "c10d") and not is_default and not logs.belongs_to_host(name, logger):
             module = max((each for each in (package, name) if each in project.libraries), key=len, default="")
             state = described._replace(handlers=set(map(str, described.handlers)))  # type: ignore[arg-type]
             yield Piece(module, f"logging.getLogger({name!r})" if name else "logging.root"), state

@@ -72,6 +72,12 @@ def describe(name: str, logger: logging.Logger) -> Logger:
     return Logger(name, logger.level, logger.propagate, logger.disabled, handlers)
 
 
+def belongs_to_host(name: str, logger: logging.Logger) -> bool:
+    """Return whether a logger is that of the program which runs the user's code, such as a Jupyter kernel."""
+    handlers = [handler for handler in logger.handlers if type(handler) is not logging.NullHandler]
+    return bool(name and handlers) and not any(map(_is_worth_sending, handlers))
+
+
 def _is_torch_default(name: str, logger: logging.Logger) -> bool:
     return name.partition(".")[0] in ("torch", "c10d") and logger.level in (logging.NOTSET, logging.WARNING)
 

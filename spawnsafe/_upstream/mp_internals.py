@@ -154,6 +154,10 @@ def drop_current_call() -> None:
     vars(current_process()).update(_target=None, _args=(), _kwargs={})
 
 
+def is_shared_ctype(data: Any) -> bool:
+    return "_wrapper" in getattr(data, "__dict__", ())
+
+
 def tracker_descriptor() -> int | None:
     from multiprocessing import resource_tracker
 

@@ -288,7 +288,7 @@ def test_jupyter_kernel(programs):
         print(*failing.outputs[-1].traceback)
     """
     shown = programs.script(program, env={"JUPYTER_PATH": str(programs.folder)}).out
-    assert re.search(r"--> 4 +return a / b", re.sub(r"\x1b\[[\d;]*m", "", shown)), shown
+    assert len(re.findall(r"line 4, in fails\s+return a / b", shown)) == 1 and "inherit" not in shown, shown
 
 
 def _kernel_spec():

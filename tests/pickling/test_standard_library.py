@@ -1,5 +1,7 @@
 import collections
 import concurrent.futures
+import contextvars
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -40,6 +42,19 @@ def test_idle_primitives_become_the_ranks_own():
     with pytest.warns(SpawnSafeWarning, match=r"args\[0\]") as caught:
         assert in_rank(probe, *kit) == ((True, False, False), True, 0, 3, [None, 1, 2])
     assert len(caught) == 1 and simple.qsize() == 3
+
+
+def test_context_variable_keeps_its_default_and_its_value():
+    unset, changed = contextvars.ContextVar("unset", default=1), contextvars.ContextVar("changed")
+    token = changed.set(2)
+    assert in_rank(lambda same: (unset.get(), changed.get(), same is changed), changed) == (1, 2, True)
+    changed.reset(token)
+
+
+def test_private_ctypes_value_beside_a_shared_one():
+    shared, private = multiprocessing.get_context("spawn").RawValue("i"), ctypes.c_int(7)
+    in_rank(lambda: setattr(shared, "value", private.value))
+    assert shared.value == 7
 
 
 def test_thread_local_keeps_this_threads_values_where_it_can():

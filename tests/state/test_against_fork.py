@@ -36,6 +36,8 @@ def in_process(method):
 def main():
     change_all()
     warnings.simplefilter("error", spawnsafe.SpawnSafeWarning)
+    if __file__ == "<stdin>":  # a cell's lock is among what fn brings, and so is copied with a warning
+        warnings.filterwarnings("ignore", "(?s)Take note:.[^\\n]*_thread.lock")
     seen = {"off": spawnsafe.run(see_all, inherit=False, warm=True)[0]} if "table" in sys.modules else {}
     seen["rank"], seen["second rank"] = spawnsafe.run(see_all, nprocs=2, inherit=True, fork="never", warm=True)
     seen["worker of a rank"], = spawnsafe.run(lambda rank: in_process("spawn"), inherit=True, fork="never", warm=True)

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import sys
 import types
 
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Conversion, Converter, Unsendable
+from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Conversion, Converter, Destination, Unsendable
 from spawnsafe._pickling.inspection import has_user_hooks
 from spawnsafe._pickling.reducers import (
     classes,
@@ -63,6 +64,8 @@ def _has_foreign_reducer(cls: type, converter: Converter) -> bool:
     """Return whether the program has told pickle or multiprocessing how to send a class. That overrules us."""
     if cls not in converter.dispatch_table or cls in (type, types.FunctionType, types.CodeType, types.MethodType):
         return False
+    if converter.destination is Destination.CHILD and cls is getattr(sys.modules.get("torch"), "UntypedStorage", None):
+        return False  # the transport calls that reducer, and does so for each child as torch would
     reducer = converter.dispatch_table[cls]
     package = str(getattr(getattr(reducer, "func", reducer), "__module__", "")).partition(".")[0]
     return reducer is copyreg.dispatch_table.get(cls) or package not in ("multiprocessing", "torch", "spawnsafe")

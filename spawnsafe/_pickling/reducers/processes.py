@@ -15,6 +15,7 @@ from spawnsafe._pickling.converter import Conversion, Converter, Destination, Re
 from spawnsafe._pickling.inspection import pickles_itself
 from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._platform import system
+from spawnsafe._upstream import mp_internals, python_internals
 
 # The ends of pipes, and so of queues, that were sent to a spawned child, with what that child can import.
 sent_connections: weakref.WeakKeyDictionary[Any, ReceiverImports] = weakref.WeakKeyDictionary()
@@ -76,6 +77,11 @@ def _environment(environment: Any, converter: Converter) -> Reduction:
     return _rebuild.imported_global, ("os", "environ")
 
 
+def _ctypes_data(data: Any, converter: Converter) -> Reduction:
+    """Copy a private value. Once a shared one has been made, multiprocessing takes all of that type to be shared."""
+    return NotImplemented if mp_internals.is_shared_ctype(data) else data.__reduce__()
+
+
 BY_TYPE: dict[type, Conversion] = {type(os.environ): _environment}
 
 
@@ -87,6 +93,8 @@ def for_class(cls: type) -> Conversion | None:
         return _semaphore
     if issubclass(cls, _CONNECTIONS):
         return _connection
+    if issubclass(cls, python_internals.ctypes_data_type()) and cls in mp_internals.forking_reducers():
+        return _ctypes_data
     if issubclass(cls, socket.socket):
         return _socket
     if issubclass(cls, system.PICKLED_PER_CHILD):

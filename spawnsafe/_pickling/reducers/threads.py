@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
+import contextvars
 import queue
 import threading
 from typing import Any
@@ -44,6 +46,24 @@ def _local(local: threading.local, converter: Converter) -> Reduction:
     return then(_rebuild.thread_local, arguments, _rebuild.ignore, converter.best_effort(steps))
 
 
+def _context_variable(variable: contextvars.ContextVar[Any], converter: Converter) -> Reduction:
+    """Send the variable that a child's import makes or else a new one, with the value that it has here."""
+    if not converter.destination.is_child:
+        return NotImplemented
+    converter.note("thread-local", variable)
+    steps = [Call(variable.set, variable.get(), label=".get()")] if variable in contextvars.copy_context() else []
+    if (name := converter.receiver.global_name(variable)) is not None:
+        return then(_rebuild.imported_global, name, _rebuild.ignore, converter.best_effort(steps))
+    options = {}
+    with contextlib.suppress(LookupError):
+        options["default"] = contextvars.Context().run(variable.get)
+    return then(_new_variable, (variable.name, options), _rebuild.ignore, converter.best_effort(steps))
+
+
+def _new_variable(name: str, options: dict[str, Any]) -> contextvars.ContextVar[Any]:
+    return contextvars.ContextVar(name, **options)
+
+
 def _thread(thread: threading.Thread, converter: Converter) -> Reduction:
     raise Unsendable("thread")
 
@@ -54,7 +74,12 @@ def _future(future: concurrent.futures.Future[Any], converter: Converter) -> Red
     return NotImplemented
 
 
-BY_TYPE: dict[type, Conversion] = {LOCK: _lock, RLOCK: _lock, queue.SimpleQueue: _simple_queue}
+BY_TYPE: dict[type, Conversion] = {
+    LOCK: _lock,
+    RLOCK: _lock,
+    queue.SimpleQueue: _simple_queue,
+    contextvars.ContextVar: _context_variable,
+}
 _BY_BASE: dict[type, Conversion] = {
     threading.local: _local,
     threading.Thread: _thread,
