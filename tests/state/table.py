@@ -375,6 +375,7 @@ def see_aliases():
 
 
 MEAN, TABLE, LAYER = torch.zeros(2), numpy.zeros(100_000), torch.nn.Linear(1, 1)
+IS_CELL = __file__ == "<stdin>"
 
 
 def set_tensors():
@@ -382,7 +383,8 @@ def set_tensors():
 
 
 def see_tensors():
-    MEAN.add_(1)
+    if not IS_CELL:  # a cell's function shares the tensors that it names, with or without `inherit`
+        MEAN.add_(1)
     TABLE[0] += 1
     return MEAN.tolist(), TABLE[:2].tolist(), LAYER.weight.item(), LAYER.training
 
