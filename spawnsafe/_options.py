@@ -49,7 +49,7 @@ class Inherit:
         return bool(self.on)
 
 
-# The option of the launch that started this process. Its own children get it too, unless they are told otherwise.
+# The option of the launch that started this process. Its workers get it too, unless they are told otherwise.
 _started_with = Inherit()
 
 
@@ -65,7 +65,7 @@ class Options:
     inherit: Inherit = Inherit()
 
 
-def read(keywords: Keywords) -> Options:
+def read(keywords: Keywords, for_workers: bool = False) -> Options:
     grace_period = _seconds(*_setting(keywords, "grace_period"))
     log_dir = keywords.get("log_dir")
     if not isinstance(log_dir, str | os.PathLike | None):
@@ -78,21 +78,22 @@ def read(keywords: Keywords) -> Options:
         log_dir=None if log_dir is None else os.path.abspath(log_dir),
         verbose=_choice(*_setting(keywords, "log"), _LOG, default=False),
         check_into=os.environ.get(CHECK_VARIABLE),
-        inherit=read_inherit(keywords.get("inherit")),
+        inherit=read_inherit(keywords.get("inherit"), for_workers),
     )
 
 
 def pass_on(inherit: Inherit) -> None:
-    """Make this the default for the children of this process."""
+    """Make this the default for the workers of this process."""
     global _started_with
     _started_with = inherit
 
 
-def read_inherit(keyword: object = None) -> Inherit:
-    if keyword is not None and keyword is not True:
-        return _inherit("inherit", keyword)
-    default = _started_with or _inherit(*_setting({}, "inherit"))
-    return Inherit(True, default.packages) if keyword else default
+def read_inherit(keyword: object = None, for_workers: bool = False) -> Inherit:
+    if keyword is not None and keyword is not True and (chosen := _inherit("inherit", keyword)).on is not None:
+        return chosen
+    is_passed_on = _started_with and (for_workers or keyword is True)
+    default = _started_with if is_passed_on else _inherit(*_setting({}, "inherit"))
+    return Inherit(True, default.packages) if keyword is True else default
 
 
 def _inherit(name: str, value: object) -> Inherit:
@@ -107,7 +108,7 @@ def _inherit(name: str, value: object) -> Inherit:
     if not all(isinstance(word, str) for word in words):
         raise TypeError(f"{name} must be True, False or names of installed packages, such as 'a,b'; got {value!r}")
     if not words:
-        return read_inherit(None) if name == "inherit" else Inherit()
+        return Inherit()
     return Inherit(True, frozenset(package for word in words for package in _packages(name, word.strip())))
 
 

@@ -8,7 +8,10 @@ import importlib
 import importlib.metadata
 import os
 import pkgutil
+import sys
 from collections.abc import Callable
+
+from spawnsafe._installed import is_installed
 
 GROUP = "spawnsafe.plugins"
 
@@ -48,7 +51,7 @@ def _loaders() -> dict[str, dict[str, Callable[[], object]]]:
     found: dict[str, dict[str, Callable[[], object]]] = {}
     for module in pkgutil.iter_modules([os.path.join(os.path.dirname(__file__), "_integrations")]):
         name = f"spawnsafe._integrations.{module.name}"
-        found[module.name] = {name: functools.partial(importlib.import_module, name)}
+        found[module.name] = {name: functools.partial(_import_integration, name, module.name)}
     try:
         entries = importlib.metadata.entry_points(group=GROUP)
     except Exception as error:  # some installed package has damaged metadata
@@ -57,6 +60,15 @@ def _loaders() -> dict[str, dict[str, Callable[[], object]]]:
     for entry in entries:
         found.setdefault(entry.name, {})[f"{entry.value}, for {entry.name}"] = functools.partial(_run, entry)
     return found
+
+
+def _import_integration(name: str, package: str) -> None:
+    try:
+        importlib.import_module(name)
+    except Exception:
+        # The project may have a module of its own that is called `tables` or `gin`.
+        if (file := getattr(sys.modules.get(package), "__file__", None)) is None or is_installed(file):
+            raise
 
 
 def _run(entry: importlib.metadata.EntryPoint) -> None:

@@ -6,11 +6,9 @@ they lie, and carries what can't be bytes: shared storages and descriptors.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 import pickle
-import sys
 from collections.abc import Callable
 from multiprocessing import reduction
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +19,7 @@ from spawnsafe._pickling import load, tolerant_load
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.inspection import is_storage
 from spawnsafe._platform import system
+from spawnsafe._upstream import device_internals, torch_internals
 
 if TYPE_CHECKING:
     from spawnsafe._pickling.pack import Payload
@@ -46,9 +45,7 @@ def write(payload: Payload, file: IO[bytes], is_copied: IsCopied) -> list[Any]:
         if type(thing) is pickle.PickleBuffer:
             thing = BufferInFile(_append(file, thing.raw()))
         elif is_storage(thing) and is_copied(thing):
-            host = thing.cpu()
-            memory = (ctypes.c_char * host.nbytes()).from_address(host.data_ptr()) if host.nbytes() else b""
-            thing = StorageInFile(_append(file, memoryview(memory)), str(thing.device))
+            thing = StorageInFile(_append(file, torch_internals.storage_memory(thing.cpu())), str(thing.device))
         attachments.append(thing)
     file.flush()
     return attachments
@@ -86,7 +83,7 @@ class MappedPayload:
 
     def find_failures(self) -> list[tuple[int, Exception]]:
         with load.attaching(self._attachments):
-            return tolerant_load.find_failures(self._map, self._segments[0][0])
+            return load.find_failures(self._map, self._segments)
 
     def _resolve(self, thing: Any) -> Any:
         if type(thing) not in (BufferInFile, StorageInFile):
@@ -164,9 +161,7 @@ class PayloadHandle(NamedTuple):
 def _shareable(attachment: Any) -> Any:
     if not is_storage(attachment) or attachment.device.type == "cpu":
         return attachment
-    # torch shares device memory only as a tensor, so wrap the whole storage in one.
-    torch = sys.modules["torch"]
-    return Call(_storage_of, torch.empty(0, dtype=torch.uint8, device=attachment.device).set_(attachment))
+    return Call(_storage_of, device_internals.whole_tensor(attachment))
 
 
 def _storage_of(tensor: Any) -> Any:

@@ -50,6 +50,8 @@ def read_options(keywords: Any) -> Options:
 
 @dataclass
 class Launch:
+    """One call of a launcher, with its arguments checked and its options read."""
+
     job: Job
     options: Options
     supervisor: Callable[..., Supervisor]  # the class for torch's launcher or for torch_xla's
@@ -155,7 +157,7 @@ class Launch:
         job = Job(import_state.capture, (modules,), {})
         options = dataclasses.replace(self.options, may_fork=False, inherit=Inherit(False), log_dir=None, verbose=False)
         try:
-            return Launch(job, options, TorchSupervisor, self.nprocs, keep_results=True).run()
+            return Launch(job, options, TorchSupervisor, self.nprocs, keep_results=True, group=self.group).run()
         except Exception:
             report.warnings += named("fork-differs", modules)
             return {}

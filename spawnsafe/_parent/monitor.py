@@ -20,6 +20,8 @@ _TIME_TO_REAP = 2.0
 
 
 class Monitor:
+    """Reads the ranks' reports and exit codes, and tells when one has failed."""
+
     def __init__(self, status: StatusDir, is_harmless_exit: Callable[[StatusDir, int], bool]) -> None:
         self.status = status
         self.popens: list[Any] = []

@@ -35,6 +35,8 @@ _log = logging.getLogger("spawnsafe")
 
 
 class Supervisor(abc.ABC):
+    """Starts the ranks of one launch, waits for them, and cleans up. A subclass knows the launcher."""
+
     load_in_child: Callable[[Rank], None]
     failed_rank_exits = True
 

@@ -36,7 +36,7 @@ _STARTER = "_spawnsafe_starter"
 def read_options(warm: Any = None, inherit: Any = None) -> Options:
     """Read the options of a plain start. A bad value of a variable that only launches use does no harm here."""
     keywords: Any = {"warm": warm, "inherit": inherit, "fork": "never", "grace_period": 0, "log": "off"}
-    return _options.read(keywords)
+    return _options.read(keywords, for_workers=True)
 
 
 @short_traceback

@@ -9,25 +9,31 @@ from collections.abc import Iterator
 # A prime that no program would choose, and small enough to be harmless to one that reads it and keeps it.
 _RARELY = 1_000_003
 _MANY = 100_000
+YOUNGEST, OLDEST = 0, 2
 
 
 @contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """Pickling, loading and importing free next to nothing, so collections would only scan a growing heap."""
-    before = gc.get_threshold()
-    if before[0] == _RARELY:  # another thread, or an outer call, will put it back
+def gc_paused(generation: int = YOUNGEST) -> Iterator[None]:
+    """Put off the collection of a generation and of older ones, which would only scan a growing heap."""
+    before = gc.get_threshold()[generation]
+    if before == _RARELY:  # another thread, or an outer call, will put it back
         yield
         return
-    gc.set_threshold(_RARELY, *before[1:])
+    _set_threshold(generation, _RARELY)
     try:
         yield
     finally:
         # Imported code may have scaled the threshold, or chosen its own.
-        young, *older = gc.get_threshold()
-        factor, remainder = divmod(young, _RARELY)
+        factor, remainder = divmod(gc.get_threshold()[generation], _RARELY)
         if factor and not remainder:
             _skip_young_scans()
-            gc.set_threshold(before[0] * factor, *older)
+            _set_threshold(generation, before * factor)
+
+
+def _set_threshold(generation: int, value: int) -> None:
+    thresholds = list(gc.get_threshold())
+    thresholds[generation] = value
+    gc.set_threshold(*thresholds)
 
 
 def _skip_young_scans() -> None:

@@ -79,10 +79,6 @@ def namespace_of(module: object) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
-def is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
-
-
 def slots(obj: Any) -> dict[str, Any]:
     found = {}
     for name in python_internals.slot_names(type(obj)):

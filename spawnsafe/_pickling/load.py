@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import mmap
+import os
 import pickle
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from spawnsafe._pickling.gc_pause import gc_paused
-from spawnsafe._pickling.tolerant_load import Segments, StartAgain, load_rest
+from spawnsafe._pickling import tolerant_load
+from spawnsafe._pickling.gc_pause import OLDEST, gc_paused
+from spawnsafe._pickling.tolerant_load import Segments, StartAgain
 
+T = TypeVar("T")
 _attachments: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("attachments")
 # Descriptors that have been handed to this process and not yet claimed. They outlast the load, because
 # an object may carry a pickle of its own and open it later.
@@ -41,12 +44,28 @@ def attaching(attachments: Sequence[Any]) -> Iterator[None]:
         _attachments.reset(token)
 
 
-@gc_paused()
+@gc_paused(OLDEST)  # young garbage is still freed, because a module that a pickle imports may make a lot
 def load(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
     """Load the pickles in the order of the stream. Return the root, and the names of the steps that failed."""
+    return _until_settled(_load_once, stream, segments)
+
+
+def find_failures(stream: mmap.mmap, segments: Segments) -> list[tuple[int, Exception]]:
+    return _until_settled(tolerant_load.find_failures, stream, segments)
+
+
+def _until_settled(attempt: Callable[[mmap.mmap, Segments], T], stream: mmap.mmap, segments: Segments) -> T:
+    """Repeat a load for as long as a step before the root asks for that, each time with all descriptors."""
+    has_earlier_steps = segments[0][0].start > 0
     while True:
-        with contextlib.suppress(StartAgain):
-            return _load_once(stream, segments)
+        spares = {token: os.dup(fd) for token, fd in descriptors.items()} if has_earlier_steps else {}
+        try:
+            return attempt(stream, segments)
+        except StartAgain:
+            descriptors.update({token: spares.pop(token) for token in spares.keys() - descriptors.keys()})
+        finally:
+            for fd in spares.values():
+                os.close(fd)
 
 
 def _load_once(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
@@ -60,5 +79,5 @@ def _load_once(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
         try:
             unpickler.load()
         except Exception:
-            return load_rest(stream, segments, span.start, unpickler.memo.copy(), root)
+            return tolerant_load.load_rest(stream, segments, span.start, unpickler.memo.copy(), root)
     return root, []

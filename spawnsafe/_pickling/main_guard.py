@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spawnsafe._pickling.inspection import is_installed, names_in, namespace_of
+from spawnsafe._installed import is_installed
+from spawnsafe._pickling.inspection import names_in, namespace_of
 from spawnsafe._upstream import python_internals
 
 _CONDITIONAL = (ast.If, ast.IfExp, ast.While, ast.Match, ast.BoolOp)

@@ -176,7 +176,8 @@ def _missing_globals(pickler: _MessagePickler, imports: ReceiverImports) -> list
         imports.missing_globals[key] = list(names), pickler.by_name
         imports.set_by_receiver |= reachable.overwritten
     # What the pool's initializer or a task sets is each worker's own.
-    return [name for name in imports.missing_globals[key][0] if name not in imports.set_by_receiver]
+    present = imports.set_by_receiver.union(imports.inherited or ())
+    return [name for name in imports.missing_globals[key][0] if name not in present]
 
 
 def _load_globals(pickles: list[bytes]) -> None:

@@ -156,13 +156,6 @@ class Writer:
         roll_back()
         return False
 
-    def alias(self, stand_ins: Iterable[tuple[object, object]]) -> None:
-        """From now on, write each object as a reference to its stand-in, which has been written already."""
-        if isinstance(self.pickler, FastPickler):
-            self.pickler.alias(stand_ins)
-        else:
-            self.pickler._memo.update({id(obj): self.pickler._memo[id(stand_in)] for obj, stand_in in stand_ins})
-
 
 class State(Protocol):
     """The parent's state, as `_state.snapshot` offers it."""

@@ -9,7 +9,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._pickling.inspection import globals_read, is_installed, names_in, namespace_of
+from spawnsafe._installed import is_installed
+from spawnsafe._pickling.inspection import globals_read, names_in, namespace_of
 from spawnsafe._pickling.main_script import Script
 from spawnsafe._pickling.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES

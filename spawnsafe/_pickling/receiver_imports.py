@@ -27,6 +27,8 @@ class ReceiverImports:
         self.modules: dict[str, bool] = {}
         # The script's globals that the code with which the receiver was started assigns for itself.
         self.set_by_receiver: set[str] = set()
+        # The script's globals that `inherit` has brought, which a task need not bring again.
+        self.inherited: frozenset[str] | None = None
         # For a pool's tasks: the globals that the receiver lacks, by the ids of the code that reads them.
         self.missing_globals: dict[tuple[int, ...], tuple[list[str], object]] = {}
 
@@ -34,6 +36,11 @@ class ReceiverImports:
     def with_all_names(cls) -> ReceiverImports:
         """Describe a receiver that has every name that this process has, as plain pickle assumes."""
         return cls(None, trusting=True, trusts_main=True)
+
+    def reads_beside(self, earlier: ReceiverImports | None) -> None:
+        """Allow for an earlier reader of the same queue, which lacks the globals that were defined after its start."""
+        if self.inherited and earlier is not None and earlier.inherited is not None:
+            self.inherited &= earlier.inherited
 
     def script_import(self) -> dict[str, str]:
         """Return what makes `multiprocessing.spawn.prepare` import the script, if the receiver is to have it."""

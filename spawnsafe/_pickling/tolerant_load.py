@@ -105,15 +105,12 @@ def load_rest(
     return root, list(dict.fromkeys(failed))
 
 
-def find_failures(stream: mmap.mmap, root: range) -> list[tuple[int, Exception]]:
+def find_failures(stream: mmap.mmap, segments: Segments) -> list[tuple[int, Exception]]:
     """Load all up to the end of the root. Return the errors that break it, each with the position after its opcode."""
     stream.seek(0)
     loader = _Loader(stream, {})
-    try:
-        while stream.tell() < root.start:
-            loader.load()
-    except StartAgain:
-        return find_failures(stream, root)
+    while stream.tell() < segments[0][0].start:
+        loader.load()
     loader.failures.clear()
     _, cause = loader.load()
     return list(loader.failures or filter(None, [cause]))

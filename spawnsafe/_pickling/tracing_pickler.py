@@ -56,6 +56,8 @@ Frame = Iterator[Child]
 
 
 class TracingPickler:
+    """Writes pickles to one stream, and records their culprits, their largest parts and where each opcode leads."""
+
     def __init__(self, stream: io.BytesIO, converter: Converter, persistent_id: PersistentId | None) -> None:
         self.culprits: list[PickleFailure] = []
         self.left_out: list[PickleFailure] = []
@@ -74,6 +76,10 @@ class TracingPickler:
 
     def reached(self) -> Container[int]:
         return self._memo
+
+    def alias(self, stand_ins: Iterable[tuple[object, object]]) -> None:
+        """From now on, write each object as a reference to its stand-in, which has been written already."""
+        self._memo.update({id(obj): self._memo[id(stand_in)] for obj, stand_in in stand_ins})
 
     def write(self, obj: Any, location: ObjectPath | None = None, optional: bool = False) -> bool:
         """Write one pickle. An optional one that can't be written leaves no trace, and gives False."""

@@ -41,7 +41,7 @@ class _ProcessIds(ctypes.Structure):
     _fields_ = (("assigned", wintypes.DWORD), ("listed", wintypes.DWORD), ("ids", ctypes.c_size_t * _MOST_PROCESSES))
 
 
-class Job:
+class JobObject:
     """A group of processes. Whatever a member starts is a member too."""
 
     def __init__(self, name: str | None, flags: int) -> None:

@@ -106,7 +106,7 @@ class LaunchTag:
     def __init__(self, folder: str, since: float) -> None:
         self._name = f"Local\\{os.path.basename(folder)}"
         # Without BREAKAWAY_OK, a rank could no longer start a process that asks to be outside any job.
-        self._job = kernel32.Job(self._name, kernel32.KILL_ON_CLOSE | kernel32.BREAKAWAY_OK)
+        self._job = kernel32.JobObject(self._name, kernel32.KILL_ON_CLOSE | kernel32.BREAKAWAY_OK)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_name": self._name}
@@ -126,7 +126,7 @@ class LaunchTag:
         self._job.close()
 
 
-def _start_in_job(job: kernel32.Job, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+def _start_in_job(job: kernel32.JobObject, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
     import psutil
 
     program = subprocess.Popen(command, creationflags=_CREATE_SUSPENDED, **options)
@@ -204,7 +204,7 @@ def exec_program(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Run a program and exit with its exit code. Windows's own exec would return to the shell at once."""
     for number in (signal.SIGINT, signal.SIGBREAK):  # the console sends these to the program as well
         signal.signal(number, lambda *_: None)
-    job = kernel32.Job(None, kernel32.KILL_ON_CLOSE | kernel32.SILENT_BREAKAWAY_OK)  # it holds the program alone
+    job = kernel32.JobObject(None, kernel32.KILL_ON_CLOSE | kernel32.SILENT_BREAKAWAY_OK)  # it holds the program alone
     raise SystemExit(ctypes.c_int32(_start_in_job(job, command, env=environment).wait()).value)
 
 

@@ -151,6 +151,11 @@ WARNINGS = {
     "left-out": Advice(
         "It can't travel and torch would not have sent it, so it is left out.", "If a rank needs it, make it there."
     ),
+    "closed-end": Advice(
+        "torch would not have sent this end, and the arguments may hold the other, which would then never see the end "
+        "of the data. So it arrives closed.",
+        "If a rank needs it, pass it in args.",
+    ),
     "rebound-global": Advice(
         "The script gave this global a new value after it was imported; ranks see the first one.",
         "Pass the value in args, or assign it only under the main guard.",

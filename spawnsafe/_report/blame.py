@@ -6,6 +6,7 @@ import sys
 import types
 from multiprocessing.process import BaseProcess
 
+from spawnsafe._installed import is_installed
 from spawnsafe._pickling.inspection import namespace_of
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
 from spawnsafe._pickling.reopening import attributes_set_by
@@ -55,6 +56,5 @@ def is_library(definition: object) -> bool:
     if module.partition(".")[0] in (*sys.builtin_module_names, "spawnsafe", "torch"):
         return True
     file = str(namespace_of(sys.modules.get(module)).get("__file__") or "")
-    is_installed = "site-packages" in file or "dist-packages" in file
     is_standard = module.partition(".")[0] in sys.stdlib_module_names and file.startswith(sys.base_prefix)
-    return is_installed or is_standard or (not file and module in sys.modules and not module.endswith("main__"))
+    return is_installed(file) or is_standard or (not file and module in sys.modules and not module.endswith("main__"))

@@ -54,6 +54,8 @@ def _last_steps(location: ObjectPath | None, count: int) -> list[ObjectPath]:
 
 def _text(steps: list[ObjectPath], any_key: bool) -> str:
     parameter = _parameter(*steps[:3]) if len(steps) >= 3 else None
+    if parameter == torch_internals.DATASET_HOLDER and len(steps) > 3:
+        parameter, steps = "dataset", steps[1:]
     parts = [parameter] if parameter else []
     for step in steps[3:] if parameter else steps:
         if step.step_kind is StepKind.ITEM and parts and _is_registry(step.parent) and type(step.key) is str:

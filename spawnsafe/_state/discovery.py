@@ -162,6 +162,8 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 
 
 class Discovery:
+    """Walks the project's modules, classes and objects, and makes the Plan that sets them in a child."""
+
     def __init__(self, project: Project, libraries: Libraries, converter: Converter, continues_streams: bool) -> None:
         self.plan = Plan()
         self._project, self._libraries, self._converter = project, libraries, converter

@@ -44,6 +44,8 @@ class _Scope(NamedTuple):
 
 
 class Libraries:
+    """An index of the libraries' modules and classes, which lasts from one launch to the next."""
+
     def __init__(self) -> None:
         self._scopes: list[_Scope] = []
         self._known: set[int] = set()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import sysconfig
 import types
 from collections.abc import Mapping
 from typing import Any
 
+from spawnsafe._installed import is_installed
 from spawnsafe._options import NEVER_INHERITED
 from spawnsafe._pickling.inspection import namespace_of
 from spawnsafe._rebuild import MAIN_NAMES
@@ -35,7 +35,7 @@ class Project:
 
     def __init__(self, packages: frozenset[str] = frozenset()) -> None:
         self.packages = packages
-        own, self.libraries = _sort_modules(packages, python_internals.DictVersions([sys.modules]).read())
+        own, self.libraries, _ = _sort_modules(packages, python_internals.DictVersions([sys.modules]).read())
         self.modules = dict(own)
         if is_own_globals(main := mp_internals.script_globals(), packages):
             self.modules["__main__"] = main
@@ -88,14 +88,18 @@ def _text(value: object) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _sort_modules(packages: frozenset[str], version: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the globals of the project's modules and of the others. `version` only serves as the cache's key."""
+def _sort_modules(packages: frozenset[str], version: bytes) -> tuple[dict[str, Any], dict[str, Any], object]:
+    """Return the globals of the project's modules and of the others. `version` only serves as the cache's key.
+
+    It may be made of the modules' ids, so the result also holds the modules, which keeps those ids from being reused.
+    """
     own: dict[str, Any] = {}
     libraries: dict[str, Any] = {}
-    for name, module in list(sys.modules.items()):
+    modules = dict(sys.modules)
+    for name, module in modules.items():
         if name not in MAIN_NAMES and (namespace := namespace_of(module)):
             (own if _is_own(name, _text(namespace.get("__file__")), packages) else libraries)[name] = namespace
-    return own, libraries
+    return own, libraries, modules
 
 
 @functools.cache
@@ -107,10 +111,4 @@ def _is_own(module: str, file: str, packages: frozenset[str]) -> bool:
         return False
     if any(module == package or module.startswith(f"{package}.") for package in packages):
         return True
-    return "site-packages" not in file and "dist-packages" not in file and not file.startswith(_standard_library())
-
-
-@functools.cache
-def _standard_library() -> tuple[str, ...]:
-    folders = {os.path.dirname(os.__file__), os.path.dirname(functools.__file__), sysconfig.get_path("stdlib")}
-    return tuple(os.path.join(folder, "") for folder in folders)
+    return not is_installed(file)

@@ -7,7 +7,6 @@ globals, and the random streams. One pickler writes them all, so a global that i
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import gc
@@ -86,6 +85,10 @@ def _calls(captured: dict[str, settings.Captured]) -> list[Step]:
     return [Step(Call(restore, value), name) for name, (restore, value) in captured.items()]
 
 
+def _script_globals(steps: list[Step]) -> frozenset[str]:
+    return frozenset(step.name for step in steps if step.name and step.path == f"__main__.{step.name}")
+
+
 class _TooLarge(Exception):
     pass
 
@@ -121,9 +124,12 @@ class _Pass:
             payload.not_inherited += [*plan.not_inherited, *snapshot.failed_providers]
             if not self._writer.try_write([find for _, find in plan.twins.values()], ""):
                 raise AssertionError("the calls that find twins hold only names and code")
-            self._writer.alias(plan.twins.values())
+            self._writer.pickler.alias(plan.twins.values())
             self._write_steps([*snapshot.settings, *plan.simple])
-            incomplete = [step.holder for step in self._write_steps(plan.copies) if step.holder is not None]
+            failed = self._write_steps(plan.copies)
+            incomplete = [step.holder for step in failed if step.holder is not None]
+            if self._packer.receiver.inherited is None:
+                self._packer.receiver.inherited = _script_globals(plan.copies) - _script_globals(failed)
             # Making a class by value runs `__init_subclass__`, which may count or register it a second time.
             again = [step._replace(call=Call(step.call.function, *step.call.args)) for step in plan.simple]
             self._write_steps([*(again if self._made_a_class() else ()), *plan.last, *snapshot.providers])
@@ -241,9 +247,7 @@ class _Pass:
             raise Unsendable("live-only")
 
         def make() -> Call:
-            host = storage.cpu()
-            memory: Any = (ctypes.c_char * host.nbytes()).from_address(host.data_ptr())
-            memory.owner = host
+            memory = torch_internals.storage_memory(storage.cpu())
             function, args = self._converter.attach(key, pickle.PickleBuffer(memory))
             return Call(fields.private_storage, Call(function, *args), str(storage.device))
 

@@ -17,13 +17,19 @@ def is_started(device: str) -> bool:
     return parsed.type != "cuda" or torch._C._cuda_hasPrimaryContext(parsed.index or 0)
 
 
+def whole_tensor(storage: Any) -> Any:
+    """Wrap all of a storage in a tensor, which is the only form in which torch shares device memory."""
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def try_sharing(storage: Any) -> None:
     """Raise what torch would raise on sending this device storage to another process. Nothing stays shared."""
     import torch
     from torch.multiprocessing import reductions
 
     if storage.device.type != "cuda":
-        rebuild, _ = reductions.reduce_tensor(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+        rebuild, _ = reductions.reduce_tensor(whole_tensor(storage))
         if rebuild is reductions.rebuild_tensor:  # torch has no way of its own for this device
             reductions.reduce_storage(storage)
     elif storage.nbytes():

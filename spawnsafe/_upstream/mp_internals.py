@@ -102,6 +102,10 @@ def executor_queue_type() -> type:
     return process._SafeQueue
 
 
+def queue_ends(queue: Any) -> tuple[Any, Any]:
+    return queue._reader, queue._writer
+
+
 def queue_writer(queue: Any) -> Any:
     return queue._writer
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import functools
 import sys
 import types
@@ -35,7 +36,9 @@ def rebuild_unlisted(rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Rebuild a sparse tensor, and take it off the list that keeps it alive until the next `torch.load`."""
     import torch
 
-    tensor, listed = rebuild(*args), torch._utils._sparse_tensors_to_validate
+    tensor, utils = rebuild(*args), vars(torch._utils)
+    get_list = utils.get("_get_sparse_tensors_to_validate")  # newer releases keep a list for each thread
+    listed = get_list() if get_list else utils["_sparse_tensors_to_validate"]
     listed[:] = [other for other in listed if other is not tensor]
     return tensor
 
@@ -65,6 +68,13 @@ def typed_storage(storage: Any) -> Any:
 
 def storage_identity(storage: Any) -> int:
     return storage._cdata
+
+
+def storage_memory(storage: Any) -> memoryview:
+    """Return a view of a CPU storage's bytes, which keeps the storage alive. It needs no NumPy."""
+    memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    return memoryview(memory if storage.nbytes() else bytearray())
 
 
 def new_shared_storage(size: int) -> Any:
@@ -232,6 +242,10 @@ def custom_backend_name() -> str:
     import torch
 
     return torch._C._get_privateuse1_backend_name()
+
+
+# From torch 2.16, a DataLoader's worker gets its dataset as the only item of a list with this name.
+DATASET_HOLDER = "dataset_holder"
 
 
 def drop_worker_info() -> None:

@@ -18,7 +18,7 @@ from spawnsafe._upstream import mp_internals
 from spawnsafe._warm import preload
 from spawnsafe._warm.idle import IdleChild
 from spawnsafe._warm.inputs import ImportRecord, StartConditions
-from spawnsafe._warm.source import Order, Source, Unfit
+from spawnsafe._warm.source import CannotPreload, Request, Source
 
 
 class _Client:
@@ -29,7 +29,7 @@ class _Client:
         # Why nothing can be imported ahead of need, and when that was found.
         self._problem: tuple[str, StartConditions] | None = None
 
-    def order(self, receiver: ReceiverImports, report: Report, **details: Any) -> Callable[[], list[IdleChild]]:
+    def request(self, receiver: ReceiverImports, report: Report, **details: Any) -> Callable[[], list[IdleChild]]:
         if self.source is None:
             self.source = _new_source()
             util.Finalize(None, self.source.close, exitpriority=-200)
@@ -39,8 +39,8 @@ class _Client:
         while self._problem is None:
             modules = preload.wanted(named, receiver.script is not None, self._unfit)
             try:
-                return self.source.order(Order(modules, unfit=self._unfit, **details))
-            except Unfit as error:
+                return self.source.request(Request(modules, unfit=self._unfit, **details))
+            except CannotPreload as error:
                 for package, why in error.args[0].items():
                     if preload.is_core(package):
                         self._problem = why, StartConditions.now()
@@ -83,13 +83,13 @@ def reserve(
     own_variables: Collection[str] = (),
     will_repeat: bool = True,
 ) -> Iterator[Popen]:
-    """Order idle children, and yield a function that starts a Process in one of them, or cold if none is left.
+    """Ask for idle children, and yield a function that starts a Process in one of them, or cold if none is left.
 
     The children are made while the caller goes on. If warm starts are ruled out, the report gets the reason.
     """
     with _client.lock:
         details = {"for_ranks": for_ranks, "own_variables": own_variables, "will_repeat": will_repeat}
-        children = functools.cache(_client.order(receiver, report, count=count, **details))
+        children = functools.cache(_client.request(receiver, report, count=count, **details))
 
     def popen(process: Any) -> Any:
         if not children():

@@ -18,7 +18,7 @@ from spawnsafe._upstream import mp_internals
 from spawnsafe._warm import server
 from spawnsafe._warm.idle import IdleChild
 from spawnsafe._warm.inputs import ImportRecord, StartConditions
-from spawnsafe._warm.source import Order, Unfit
+from spawnsafe._warm.source import CannotPreload, Request
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; del sys; __import__({0!r}, fromlist='_').main{1}"
 
@@ -29,26 +29,26 @@ class ForkServer:
     def __init__(self) -> None:
         self._server: _Server | None = None
         self._retired: list[subprocess.Popen[bytes]] = []
-        # For each order whose children have yet to be adopted: the pipe of its answer, and the list that takes them.
+        # For each request whose children have yet to be adopted: the pipe of its answer, and the list that takes them.
         self._pending: collections.deque[tuple[Any, list[IdleChild]]] = collections.deque()
         self._adoption_lock = threading.Lock()
 
-    def order(self, order: Order) -> Callable[[], list[IdleChild]]:
+    def request(self, request: Request) -> Callable[[], list[IdleChild]]:
         """Ask for idle children, and return the function that waits for them."""
         self._adopt_pending()
         self._retired = [process for process in self._retired if process.poll() is None]
         try:
-            if self._server is None or not self._server.prepare(order):
+            if self._server is None or not self._server.prepare(request):
                 known = self._server.modules if self._server else []
                 self._retire()
                 self._server = _Server()
-                self._server.load([*order.modules, *filter(order.allows, known)])
-            order.check(self._server.record)
+                self._server.load([*request.modules, *filter(request.allows, known)])
+            request.check(self._server.record)
             reply, far_end = multiprocessing.Pipe()
             with far_end:
                 tracker = system.InheritedFile(resource_tracker.getfd())  # type: ignore[arg-type]
                 running_child.send(
-                    self._server.link, server.ForkRequest(order.count, far_end, tracker, order.for_ranks)
+                    self._server.link, server.ForkRequest(request.count, far_end, tracker, request.for_ranks)
                 )
         except BaseException:
             self._retire()
@@ -80,7 +80,7 @@ class ForkServer:
             self._server = None
 
     def _adopt_pending(self) -> None:
-        """Adopt the children of every order, other threads' too. The server takes no order until the last is done."""
+        """Adopt the children of every request, other threads' too. The server takes one request at a time."""
         with self._adoption_lock:
             while self._pending:
                 reply, children = self._pending.popleft()
@@ -112,13 +112,13 @@ class _Server:
                 [*command, *sys.path], stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()]
             )
 
-    def prepare(self, order: Order) -> bool:
-        """Import what the order adds. Return False if this server can't serve it as a new process would."""
+    def prepare(self, request: Request) -> bool:
+        """Import what the request adds. Return False if this server can't serve it as a new process would."""
         if self.process.poll() is not None or not self.conditions.still_hold(self.record, self.modules):
             return False
-        if not all(map(order.allows, self.modules)):
+        if not all(map(request.allows, self.modules)):
             return False
-        if missing := [name for name in order.modules if name not in self.record.modules]:
+        if missing := [name for name in request.modules if name not in self.record.modules]:
             self.load(missing)
             return self.conditions.still_hold(self.record, self.modules)
         return True
@@ -129,7 +129,7 @@ class _Server:
             running_child.send(self.link, server.ImportRequest(modules, sys.argv))
             self.record = self.link.recv()
         except (EOFError, OSError):
-            raise Unfit({"spawnsafe": "the warm server died while it imported the libraries"}) from None
+            raise CannotPreload({"spawnsafe": "the warm server died while it imported the libraries"}) from None
         except BaseException:
             self.process.kill()
             raise

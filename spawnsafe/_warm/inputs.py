@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from multiprocessing import spawn
 from typing import Any
 
+from spawnsafe._installed import is_installed
 from spawnsafe._platform import running_child
 from spawnsafe._warm import preload
 
@@ -108,7 +109,7 @@ def recording_files(stamps: dict[str, object]) -> Iterator[None]:
     finally:
         _opened = None
     for path in {os.fsdecode(path) for path in opened if not isinstance(path, int)}:
-        is_code = (path.endswith(".py") and preload.is_installed(path)) or "__pycache__" in path or "-info" in path
+        is_code = (path.endswith(".py") and is_installed(path)) or "__pycache__" in path or "-info" in path
         if not is_code and not path.startswith(("/proc/", "/sys/", "/dev/")) and not os.path.isdir(path):
             stamps[path] = stamp(path)
 

@@ -6,12 +6,11 @@ import functools
 import importlib.metadata
 import os
 import re
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator
 
+from spawnsafe._installed import is_installed
 from spawnsafe._pickling.inspection import namespace_of
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import torch_internals
@@ -41,11 +40,6 @@ def package_of(module: str) -> str:
 def is_core(module: str) -> bool:
     """Whether the module is part of what every warm process needs, however it was installed."""
     return package_of(module) in _CORE or module.startswith(torch_internals.GENERATED_MODULES)
-
-
-def is_installed(file: str) -> bool:
-    """Whether a file lies among Python's libraries. That of an editable install does not."""
-    return file.startswith(_library_folders()) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
 def may_be_edited(module: str) -> bool:
@@ -94,12 +88,6 @@ def _from_an_index(folder: str) -> frozenset[str]:
         if read("direct_url.json") is None or "conda" in (read("INSTALLER") or ""):
             names.update(re.findall(r"^\w+", read("top_level.txt") or read("RECORD") or "", re.MULTILINE))
     return frozenset(names)
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return tuple(os.path.join(folder, "") for folder in folders if folder != sys.prefix)  # Windows lists the prefix
 
 
 def _origins(values: Iterable[object]) -> Iterator[str]:

@@ -10,11 +10,11 @@ from spawnsafe._warm.idle import IdleChild
 from spawnsafe._warm.inputs import ImportRecord
 
 
-class Unfit(Exception):
+class CannotPreload(Exception):
     """Raised with the packages that must not be imported ahead of need, and the reason for each."""
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
     modules: list[str]
     count: int  # type: ignore[assignment]
     unfit: Collection[str]
@@ -26,15 +26,15 @@ class Order(NamedTuple):
         return preload.package_of(module) not in self.unfit
 
     def check(self, record: ImportRecord) -> None:
-        """Raise Unfit unless these imports may stand in for the children's own."""
+        """Raise CannotPreload unless these imports may stand in for the children's own."""
         readers = ((package, name) for name in self.own_variables for package in record.variables.get(name, ()))
         if unfit := record.unfit | {package: f"importing {package} reads {name}" for package, name in readers}:
-            raise Unfit(unfit)
+            raise CannotPreload(unfit)
 
 
 class Source(Protocol):
-    def order(self, order: Order) -> Callable[[], list[IdleChild]]:
-        """Ask for idle children, and return the function that waits for them. It may give fewer. Raises Unfit."""
+    def request(self, request: Request) -> Callable[[], list[IdleChild]]:
+        """Ask for idle children, or raise CannotPreload. Return the function that waits for them, or for fewer."""
 
     def close(self) -> None:
         """End every process that has not been handed out."""

@@ -19,7 +19,7 @@ from spawnsafe._warm import idle
 from spawnsafe._warm.idle import IdleChild
 from spawnsafe._warm.importer import Importer
 from spawnsafe._warm.inputs import ImportRecord, StartConditions
-from spawnsafe._warm.source import Order
+from spawnsafe._warm.source import Request
 
 # The children that have just been handed out get this many seconds to load before new spares compete for the cores.
 _HEAD_START = 1.0
@@ -32,35 +32,37 @@ class _Spare:
     modules: list[str]
     record: ImportRecord | None = None
 
-    def is_usable(self, order: Order) -> bool:
+    def is_usable(self, request: Request) -> bool:
         """Wait for the imports to finish, and say whether they went as they would now."""
         try:
             self.record = self.record or self.child.link.recv()
         except (EOFError, OSError):
             return False
-        if not all(map(order.allows, self.modules)):
+        if not all(map(request.allows, self.modules)):
             return False
-        order.check(self.record)
+        request.check(self.record)
         return self.child.popen.poll() is None and self.conditions.still_hold(self.record, self.modules)
 
 
 class Spares:
     def __init__(self) -> None:
         self._spares: list[_Spare] = []
-        self._most_ordered = 0
+        self._most_requested = 0
         self._memory_each = 0
         self._lock = threading.Lock()
         self._refill_timer: threading.Timer | None = None
 
-    def order(self, order: Order) -> Callable[[], list[IdleChild]]:
+    def request(self, request: Request) -> Callable[[], list[IdleChild]]:
         with self._lock:
             self._cancel_refill()
-            # A pool orders one child at a time, so waiting for each would make them import one after another.
-            taken = self._take(order) if order.count > 1 or (self._spares and self._spares[0].child.link.poll()) else []
-            if order.will_repeat:
-                self._most_ordered = max(self._most_ordered, order.count)
-            if self._most_ordered:
-                self._refill_timer = threading.Timer(_HEAD_START, self._refill, (order.modules,))
+            # A pool asks for one child at a time, so waiting for each would make them import one after another.
+            taken = (
+                self._take(request) if request.count > 1 or (self._spares and self._spares[0].child.link.poll()) else []
+            )
+            if request.will_repeat:
+                self._most_requested = max(self._most_requested, request.count)
+            if self._most_requested:
+                self._refill_timer = threading.Timer(_HEAD_START, self._refill, (request.modules,))
                 self._refill_timer.name, self._refill_timer.daemon = "spawnsafe-spares", True
                 self._refill_timer.start()
         return lambda: taken
@@ -74,13 +76,13 @@ class Spares:
         for spare in self._spares:
             spare.child.link.close()
 
-    def _take(self, order: Order) -> list[IdleChild]:
+    def _take(self, request: Request) -> list[IdleChild]:
         try:
             for _ in range(2):
-                while len(self._spares) < order.count:
-                    self._start(order.modules)
-                if all(spare.is_usable(order) for spare in self._spares[: order.count]):
-                    taken, self._spares = self._spares[: order.count], self._spares[order.count :]
+                while len(self._spares) < request.count:
+                    self._start(request.modules)
+                if all(spare.is_usable(request) for spare in self._spares[: request.count]):
+                    taken, self._spares = self._spares[: request.count], self._spares[request.count :]
                     with contextlib.suppress(psutil.Error):
                         self._memory_each = psutil.Process(taken[0].child.popen.pid).memory_info().rss
                     return [spare.child for spare in taken]
@@ -95,7 +97,7 @@ class Spares:
             if self._refill_timer is threading.current_thread():
                 # Spares take at most half of the free memory.
                 room = psutil.virtual_memory().available // (2 * self._memory_each or 1)
-                for _ in range(min(self._most_ordered - len(self._spares), room)):
+                for _ in range(min(self._most_requested - len(self._spares), room)):
                     self._start(modules)
 
     def _start(self, modules: list[str]) -> None:

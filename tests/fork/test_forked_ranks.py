@@ -236,3 +236,12 @@ def test_a_launch_that_an_integration_saves_from_fork_still_sees_the_parents_glo
             with pytest.warns(spawnsafe.SpawnSafeWarning, match="ranks are forked"):
                 assert spawnsafe.run(work, (rows,), warm=True) == [(14, 5, torch.float32, "fork")]
     """)
+
+
+def test_the_import_that_seeds_a_forked_rank_has_the_groups_variables(programs):
+    programs.script(f"""{PRELUDE}
+        torch.manual_seed(int(os.environ.get("RANK", 9)))
+
+        if __name__ == "__main__":
+            assert forked(lambda rank: torch.initial_seed(), backend="gloo") == [0, 1]
+    """)

@@ -272,3 +272,53 @@ def test_nothing_outlives_a_parent_that_is_interrupted_or_killed(programs, endin
         assert parent.wait(60) == -ending
     fail_on_leaks(programs.alive)
     assert named and not any(path.exists() for path in named)
+
+
+def test_tasks_do_not_bring_a_global_that_the_worker_has_inherited(programs):
+    programs.script("""
+        import spawnsafe
+        from concurrent.futures import ProcessPoolExecutor
+
+        class Table:
+            asked = 0
+
+            def __getstate__(self):
+                Table.asked += 1
+                return {"rows": 5}
+
+        def count(extra):
+            return table.rows + extra
+
+        def late(_):
+            return later
+
+        if __name__ == "__main__":
+            table = Table()
+            with spawnsafe.get_context().Pool(1) as pool:
+                asked = Table.asked
+                assert pool.map(count, [0, 1], 1) == pool.map(lambda n: table.rows + n, [0, 1], 1) == [5, 6]
+                assert Table.asked == asked
+            with ProcessPoolExecutor(2, spawnsafe.get_context()) as pool:
+                pool.submit(int).result()
+                later = ["defined after the first worker has started"]
+                assert list(pool.map(late, range(50))) == [later] * 50
+    """)
+
+
+def test_a_launch_inside_a_child_does_not_inherit_unasked(programs):
+    programs.write("settings.py", "RATE = 1")
+    programs.script("""
+        import settings, spawnsafe
+
+        def rate(rank):
+            return settings.RATE
+
+        def launch():
+            assert settings.RATE == 2 and spawnsafe.run(rate) == [1]
+
+        if __name__ == "__main__":
+            settings.RATE = 2
+            child = spawnsafe.get_context().Process(target=launch)
+            child.start(), child.join()
+            assert child.exitcode == 0
+    """)

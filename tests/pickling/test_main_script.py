@@ -410,3 +410,72 @@ def test_a_method_that_no_code_names_still_finds_guarded_settings(programs):
         """,
         env={"SPAWNSAFE": "1"},
     )
+
+
+@pytest.mark.parametrize(
+    "make", ["multiprocessing.Pipe(duplex=False)", "multiprocessing.Pipe()", "socket.socketpair()"]
+)
+def test_an_end_that_a_rank_only_names_does_not_keep_the_other_open(programs, make):
+    outcome = programs.script(f"""
+        import contextlib, multiprocessing, socket, spawnsafe
+
+        def work(rank, source, arguments_queue):
+            if rank > 0:
+                feed.send(b"never")
+            with contextlib.suppress(EOFError):
+                assert not (source.recv(1) if type(source) is socket.socket else source.recv())
+            results.put("ended")
+
+        if __name__ == "__main__":
+            source, feed = {make}
+            results, other = (multiprocessing.get_context("spawn").SimpleQueue() for _ in range(2))
+            context = spawnsafe.spawn(work, (source, other), join=False, timeout=100)
+            feed.close()
+            while not context.join():
+                pass
+            assert results.get() == "ended"
+    """)
+    assert "<global feed>" in outcome.err and "arrives closed" in outcome.err
+
+
+def test_both_ends_of_a_pipe_can_be_guarded_globals(programs):
+    programs.script("""
+        import multiprocessing, spawnsafe
+
+        def work(rank, queue):
+            return source.recv() if rank else feed.send("sent")
+
+        if __name__ == "__main__":
+            source, feed = multiprocessing.Pipe(duplex=False)
+            queue = multiprocessing.get_context("spawn").SimpleQueue()
+            assert spawnsafe.run(work, (queue,), 2, timeout=100) == [None, "sent"]
+    """)
+
+
+def test_garbage_is_collected_in_a_module_that_the_load_imports(programs):
+    programs.write(
+        "churn.py",
+        """
+        import weakref
+
+        class Node:
+            pass
+
+        alive = weakref.WeakSet()
+        for _ in range(50_000):
+            node = Node()
+            node.cycle = node
+            alive.add(node)
+        LEFT = len(alive)
+
+        def work(rank):
+            return LEFT
+        """,
+    )
+    programs.script("""
+        import spawnsafe
+
+        if __name__ == "__main__":
+            import churn
+            assert spawnsafe.run(churn.work)[0] < 25_000
+    """)

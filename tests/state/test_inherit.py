@@ -218,3 +218,44 @@ def test_workers_have_random_streams_of_their_own(programs):
         """,
         env={"SPAWNSAFE": "1", "SPAWNSAFE_INHERIT": "1"},
     )
+
+
+def test_a_queue_survives_a_load_that_starts_again(programs):
+    programs.write("flags.py", "QUEUE = None")
+    programs.write("early.py", "import flags\nassert flags.READY['yes']\nVALUES = []")
+    programs.write("ready.py", "import flags\nflags.READY = {}")
+    programs.script(
+        """
+        import multiprocessing, flags, ready
+
+        def work(queue):
+            import early
+            queue.put(early.VALUES)
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            flags.QUEUE, flags.READY["yes"] = context.SimpleQueue(), context.Event()
+            import early
+            early.VALUES.append(1)
+            child = context.Process(target=work, args=(flags.QUEUE,))
+            child.start(), child.join()
+            assert child.exitcode == 0 and flags.QUEUE.get() == [1]
+        """,
+        env={"SPAWNSAFE": "1", "SPAWNSAFE_INHERIT": "1"},
+    )
+
+
+def test_a_module_of_the_project_may_have_a_supported_librarys_name(programs):
+    programs.write("gin.py", "RATE = 1")
+    programs.script(
+        """
+        import multiprocessing, gin
+
+        if __name__ == "__main__":
+            gin.RATE = 2
+            child = multiprocessing.get_context("spawn").Process(target=lambda: exit(gin.RATE))
+            child.start(), child.join()
+            assert child.exitcode == 2
+        """,
+        env={"SPAWNSAFE": "1", "SPAWNSAFE_INHERIT": "1", "PYTHONWARNINGS": "error"},
+    )

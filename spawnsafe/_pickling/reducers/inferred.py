@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._pickling.converter import Call, Converter
+from spawnsafe._pickling.converter import Call, Converter, Destination
 from spawnsafe._pickling.inspection import globals_read
 from spawnsafe._pickling.reachable import ReachableCode
 from spawnsafe._pickling.receiver_imports import module_code
@@ -51,6 +51,8 @@ def _steps(functions: list[types.FunctionType], converter: Converter, imports: b
         used = [value for name, value in reads.items() if imports or script.binds(name)]
         steps += submodule_imports(function.__code__, used, converter)
         missing = set(missing_globals(function, reachable))
+        if converter.destination is Destination.MESSAGE:
+            missing -= converter.receiver.inherited or set()
         for name, value in reads.items():
             if name in reachable.handled or not (name in missing or script.binds(name)):
                 continue

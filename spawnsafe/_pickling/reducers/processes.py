@@ -7,12 +7,12 @@ import socket
 import subprocess
 import sys
 import weakref
-from multiprocessing import connection, synchronize
+from multiprocessing import connection, queues, synchronize
 from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling.converter import Conversion, Converter, Destination, Reduction, Unsendable
-from spawnsafe._pickling.inspection import pickles_itself
+from spawnsafe._pickling.inspection import has_user_hooks, pickles_itself
 from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._platform import system
 from spawnsafe._upstream import mp_internals, python_internals
@@ -47,10 +47,40 @@ def _semaphore(semaphore: Any, converter: Converter) -> Reduction:
     return _for_each_child(semaphore, converter)
 
 
+def _queue(queue: Any, converter: Converter) -> Reduction:
+    """Record a queue's ends. Each process has both, so nobody waits for one to be closed."""
+    converter.once(_queue, set).update(map(id, mp_internals.queue_ends(queue)))
+    return converter.ask(queue) if has_user_hooks(type(queue)) else NotImplemented
+
+
 def _socket(end: Any, converter: Converter) -> Reduction:
-    if converter.speculating:  # a spare copy of one end would keep the other from ever seeing the end of the data
+    # A spare copy of one end would keep the other from ever seeing the end of the data.
+    if converter.speculating:
         raise Unsendable("live-only")
+    if converter.destination is Destination.CHILD and id(end) not in converter.once(_queue, set):
+        among_arguments = converter.once(_socket, list)
+        if not converter.in_extra:
+            among_arguments.append(end)
+        elif any(_may_be_connected(end, other) for other in among_arguments):
+            converter.note("closed-end", end)
+            return _closed_end, (isinstance(end, socket.socket),)
     return _for_each_child(end, converter)
+
+
+def _may_be_connected(one: Any, other: Any) -> bool:
+    if isinstance(one, _CONNECTIONS) and isinstance(other, _CONNECTIONS):
+        return (one.readable, one.writable) == (other.writable, other.readable)
+    try:
+        return one.getpeername() == other.getsockname()
+    except (OSError, AttributeError):
+        return False
+
+
+def _closed_end(is_socket: bool) -> Any:
+    ends = socket.socketpair() if is_socket else connection.Pipe()
+    for end in ends:
+        end.close()
+    return ends[0]
 
 
 def _connection(end: Any, converter: Converter) -> Reduction:
@@ -58,6 +88,7 @@ def _connection(end: Any, converter: Converter) -> Reduction:
         raise Unsendable("live-only")
     reduction = _socket(end, converter)
     if converter.destination in (Destination.CHILD, Destination.NESTED):
+        converter.receiver.reads_beside(sent_connections.get(end))
         sent_connections[end] = converter.receiver
     return reduction
 
@@ -91,6 +122,8 @@ def for_class(cls: type) -> Conversion | None:
         return _handle
     if issubclass(cls, synchronize.SemLock):
         return _semaphore
+    if issubclass(cls, queues.Queue | queues.SimpleQueue):
+        return _queue
     if issubclass(cls, _CONNECTIONS):
         return _connection
     if issubclass(cls, python_internals.ctypes_data_type()) and cls in mp_internals.forking_reducers():

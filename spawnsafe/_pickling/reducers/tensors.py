@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import pickle
 import sys
 from collections.abc import Callable
@@ -84,17 +83,13 @@ def _share_now(storage: Any) -> Reduction:
     torch, reducers = sys.modules["torch"], mp_internals.forking_reducers()
     if storage.device.type == "cpu":
         return reducers[torch.UntypedStorage](storage)
-    # torch shares device memory only as a tensor, so wrap the whole storage in one.
-    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    function, args = reducers[torch.Tensor](whole)
+    function, args = reducers[torch.Tensor](device_internals.whole_tensor(storage))
     return torch.Tensor.untyped_storage, (Call(function, *args),)
 
 
 def _private_copy(storage: Any, converter: Converter) -> Call:
     """Return what loads as a copy of a CPU storage, which stays where it is."""
-    memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-    memory.owner = storage
-    return Call(_storage_over, _attach(pickle.PickleBuffer(memory), converter))
+    return Call(_storage_over, _attach(pickle.PickleBuffer(torch_internals.storage_memory(storage)), converter))
 
 
 def _storage_over(memory: memoryview) -> Any:
