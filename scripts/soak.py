@@ -1,8 +1,10 @@
-"""Make many launches from one parent, every third failing, and check that nothing grows. Linux only.
+"""Make many launches or DataLoader epochs from one parent, and check that nothing grows. Linux only.
 
     python scripts/soak.py [--launches 500] [--warm]
+    python scripts/soak.py --epochs 1000
 
-The failures take turns: an exception, an exit code, a SIGKILL. Every launch shares a tensor and a queue.
+Every third launch fails, by an exception, an exit code or a SIGKILL in turn. Every launch shares a tensor and a queue.
+The epochs use `get_context()`, and every third is left after its first batch.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ import tempfile
 import time
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
@@ -53,8 +56,21 @@ def launch(number: int, warm: bool) -> None:
         assert number % 3 != 2 and results == [1, 1], results
 
 
+def epoch(number: int) -> None:
+    rows = np.full((4, 1 << 14), number)
+    loader = torch.utils.data.DataLoader(
+        range(4),
+        num_workers=2,
+        collate_fn=lambda batch: torch.tensor(rows[batch[0]]),
+        multiprocessing_context=spawnsafe.get_context(),
+    )
+    batches = [next(iter(loader))] if number % 3 == 2 else list(loader)
+    assert all(batch[0] == number for batch in batches), batches
+
+
 def usage() -> dict[str, int]:
     gc.collect()
+    time.sleep(1)  # for the threads of closed queues to end
     parent = psutil.Process()
     children = parent.children(recursive=True)
     return {
@@ -62,6 +78,7 @@ def usage() -> dict[str, int]:
         "threads": parent.num_threads(),
         "memory (kB)": parent.memory_info().rss >> 10,
         "children": len(children),
+        "their memory (kB)": sum(child.memory_info().rss for child in children) >> 10,
         "their descriptors": sum(child.num_fds() for child in children),
         "/dev/shm files": len(os.listdir("/dev/shm")),
         "temporary files": len(os.listdir(tempfile.gettempdir())),
@@ -72,17 +89,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--launches", type=int, default=500)
     parser.add_argument("--warm", action="store_true", help="start the ranks warm, which is far quicker")
+    parser.add_argument("--epochs", type=int, help="run this many epochs, in place of the launches")
     options = parser.parse_args()
-    if options.launches <= WARM_UP:
-        parser.error(f"--launches must be more than {WARM_UP}")
+    count = options.launches if options.epochs is None else options.epochs
+    if count <= WARM_UP:
+        parser.error(f"it takes more than {WARM_UP} launches or epochs")
     rows = []
     with tempfile.TemporaryDirectory(prefix="soak-") as tempfile.tempdir:
-        for done in range(1, options.launches + 1):
-            launch(done - 1, options.warm)
-            if done in (WARM_UP, options.launches) or done % 100 == 0:
+        for done in range(1, count + 1):
+            epoch(done - 1) if options.epochs else launch(done - 1, options.warm)
+            if done in (WARM_UP, count) or done % 100 == 0:
                 rows.append(usage())
                 print(f"after {done}:", ", ".join(f"{name} {value}" for name, value in rows[-1].items()), flush=True)
-    allowed = {"memory (kB)": MEMORY_ALLOWANCE}
+    allowed = dict.fromkeys(("memory (kB)", "their memory (kB)"), MEMORY_ALLOWANCE)
     grown = [name for name in rows[0] if rows[-1][name] - rows[0][name] > allowed.get(name, 0)]
     print(f"grew: {', '.join(grown)}" if grown else "flat")
     return int(bool(grown))
