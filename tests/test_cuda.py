@@ -213,3 +213,24 @@ def test_portable_carries_a_device_tensor(programs):
             torch.multiprocessing.spawn(mark, nprocs=2)
             assert seen.tolist() == [1, 2] and pickle.loads(pickle.dumps(mark))(0).is_cuda
     """)
+
+
+def test_workers_and_a_process_group_after_cuda_has_started(programs):
+    programs.script("""
+        import torch, spawnsafe
+
+        def work(rank):
+            total = torch.ones(1, device="cuda")
+            torch.distributed.all_reduce(total)
+            return torch.distributed.get_backend(), torch.cuda.current_device(), total.item()
+
+        if __name__ == "__main__":
+            torch.ones(1, device="cuda")
+            on_gpu = lambda batch: torch.tensor(batch, device="cuda").cpu()
+            options = {"num_workers": 2, "pin_memory": True, "multiprocessing_context": spawnsafe.get_context()}
+            loader = torch.utils.data.DataLoader(range(4), collate_fn=on_gpu, **options)
+            for _ in range(2):
+                assert [(batch.item(), batch.is_pinned()) for batch in loader] == [(n, True) for n in range(4)]
+            count = torch.cuda.device_count()
+            assert spawnsafe.run(work, nprocs=count, backend="auto") == [("nccl", n, count) for n in range(count)]
+    """)

@@ -206,3 +206,9 @@ def test_without_the_hook_run_refuses_and_doctor_says_why(programs):
         line = [programs.folder / "bare/bin/python", "-m", "spawnsafe", *words]
         done = subprocess.run(line, env=environment, cwd=programs.folder, capture_output=True, text=True, timeout=60)
         assert done.returncode == code and "Install spawnsafe with pip" in done.stdout + done.stderr
+
+
+def test_run_turns_its_flags_into_variables_for_the_program(programs):
+    programs.write("show.py", "import os; print(*map(os.environ.get, ['SPAWNSAFE_WARM', 'SPAWNSAFE_INHERIT']))")
+    assert programs.python("-m", "spawnsafe", "run", "--warm", "--inherit", "show.py").out == "1 1\n"
+    assert programs.python("-m", "spawnsafe", "run", "show.py", "--warm").out == "None None\n"

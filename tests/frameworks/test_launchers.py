@@ -1,5 +1,7 @@
 """accelerate, ignite and Catalyst, each through its own launcher."""
 
+import pytest
+
 
 def test_accelerates_notebook_and_debug_launchers(opted_in):
     """Both fork. What the opt-in adds is a checkpoint that stock torch can't save."""
@@ -90,3 +92,30 @@ def test_catalyst_21_9_with_its_control_flow_callback(opted_in):
             assert table.tolist() == [[1, 0, 1]] * 2, table
     """
     opted_in(source, stock_says="local object")
+
+
+LAUNCHES = {
+    "lightning": "import lightning; lightning.Fabric('cpu', 'ddp_spawn', 2).launch(lambda fabric: work())",
+    "ignite": "import ignite.distributed as idist; idist.spawn('gloo', lambda rank: work(), (), nproc_per_node=2, "
+    "master_port=int(os.environ['MASTER_PORT']))",
+    "elastic": "from torch.distributed.launcher.api import LaunchConfig, elastic_launch; elastic_launch(LaunchConfig("
+    "1, 1, 2, run_id='a', rdzv_backend='c10d', rdzv_endpoint='127.0.0.1:0', local_addr='127.0.0.1'), work)()",
+}
+
+
+@pytest.mark.parametrize("framework", LAUNCHES)
+def test_the_variable_brings_the_parents_state_to_a_frameworks_ranks(opted_in, framework):
+    source = f"""
+        import os, torch
+
+        SETTINGS = {{"rate": 0.1}}
+
+        def work():
+            os.write(1, f"seen {{SETTINGS['rate']}} {{torch.get_default_dtype()}}\\n".encode())
+
+        if __name__ == "__main__":
+            SETTINGS["rate"] = 0.5
+            torch.set_default_dtype(torch.float64)
+            {LAUNCHES[framework]}
+    """
+    assert opted_in(source, SPAWNSAFE_INHERIT="1").out.count("seen 0.5 torch.float64") == 2

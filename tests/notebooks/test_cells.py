@@ -105,6 +105,17 @@ spawnsafe.install()
 print(list(torch.utils.data.DataLoader(Shown(), None, num_workers=1, multiprocessing_context="spawn")))
 spawnsafe.uninstall()
 """,
+    "context": """
+log.setLevel("INFO")
+collate = lambda batch: (batch[0] + EXTRA, logging.getLogger("training").level)
+context = spawnsafe.get_context()
+print(list(torch.utils.data.DataLoader(range(2), collate_fn=collate, num_workers=2, multiprocessing_context=context)))
+""",
+    "inherit": """
+torch.manual_seed(5), torch.set_default_dtype(torch.float64)
+print(spawnsafe.run(lambda rank: (torch.initial_seed(), torch.ones(1).dtype, log.level), inherit=True))
+torch.seed(), torch.set_default_dtype(torch.float32);
+""",
     "failure": "def fail(rank):\n    return {}['missing']\n\nspawnsafe.spawn(fail)",
     "flood": """
 def flood(rank):
@@ -201,3 +212,8 @@ def test_a_failure_reads_as_the_users_traceback_once(cells):
 def test_the_kernel_keeps_no_copy_of_the_output(cells):
     assert cells["flood"].out.split() == list(map(str, range(12_000)))
     assert int(cells["flood"].err) < 6e6
+
+
+def test_workers_and_ranks_take_on_what_cells_have_set(cells):
+    assert cells["context"].out == "[(40, 20), (41, 20)]\n"
+    assert cells["inherit"].out == "[(5, torch.float64, 20)]\n"

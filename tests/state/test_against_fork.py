@@ -41,6 +41,7 @@ def main():
     seen = {"off": spawnsafe.run(see_all, inherit=False, warm=True)[0]} if "table" in sys.modules else {}
     seen["rank"], seen["second rank"] = spawnsafe.run(see_all, nprocs=2, inherit=True, fork="never", warm=True)
     seen["worker of a rank"], = spawnsafe.run(lambda rank: in_process("spawn"), inherit=True, fork="never", warm=True)
+    seen["cold rank"], = spawnsafe.run(see_all, inherit=True, fork="never")
     # Without fork, the parent itself shows what a forked child would see.
     seen["fork"] = in_process("fork") if "fork" in multiprocessing.get_all_start_methods() else see_all()
     with open("seen.json", "w") as file:
@@ -73,6 +74,6 @@ def seen(request, tmp_path_factory):
 def test_a_child_sees_what_a_forked_one_sees(seen, name):
     expected = seen["fork"][name]
     assert not expected.startswith("raised")
-    assert seen["rank"][name] == seen["second rank"][name] == expected
+    assert seen["rank"][name] == seen["second rank"][name] == seen["cold rank"][name] == expected
     assert (seen["worker of a rank"][name] == expected) == (name != "random_streams")
     assert "off" not in seen or seen["off"][name] != expected

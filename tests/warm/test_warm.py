@@ -247,3 +247,22 @@ def test_a_scan_of_the_environment_does_not_count_as_reading_it():
     with inputs.recording_variables() as names:
         os.environ.copy(), os.getenv("ASKED_FOR")
     assert names == {"ASKED_FOR"}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch loads no backends")
+def test_a_devices_backend_is_loaded_in_each_rank_and_never_ahead_of_need(programs):
+    programs.write("site/chip-1.0.dist-info/METADATA", "Name: chip\nVersion: 1.0\n")
+    programs.write("site/chip-1.0.dist-info/entry_points.txt", "[torch.backends]\nchip = chip:load\n")
+    programs.write("site/chip.py", "import os\nSEEN = os.getpid(), os.environ.get('CHIP_RANK')\nload = lambda: None")
+    path = os.pathsep.join(filter(None, [str(programs.folder / "site"), os.environ.get("PYTHONPATH")]))
+    source = """
+        import os, sys, torch, spawnsafe
+
+        def work(rank):
+            return sys.modules["chip"].SEEN == (os.getpid(), "7"), "spawnsafe-warm" in sys.orig_argv
+
+        if __name__ == "__main__":
+            os.environ["CHIP_RANK"] = "7"
+            assert spawnsafe.run(work, nprocs=2, warm=True) == [(True, sys.platform == "linux")] * 2
+    """
+    programs.script(source, env={"PYTHONPATH": path})

@@ -17,6 +17,7 @@ from harness import REPOSITORY
 import spawnsafe
 
 SPAWN = multiprocessing.get_context("spawn")
+SETTINGS = {"rate": 0.1}
 loads = []
 
 
@@ -162,3 +163,10 @@ def test_returned_tensors_and_parameters_arrive_on_the_cpu(four_devices):
     total, parameter = spawnsafe.xla.run(work)[0]
     assert total.item() == 2 and total.is_cpu and total.requires_grad and not runtime_started()
     assert type(parameter) is torch.nn.Parameter and parameter.tolist() == [2, 2]
+
+
+def test_inherit_reaches_every_device(ordinals, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "rate", 0.5)
+    torch.manual_seed(3)
+    seen = spawnsafe.xla.run(lambda ordinal: (SETTINGS["rate"], torch.initial_seed()), inherit=True, warm=True)
+    assert seen == dict.fromkeys(ordinals, (0.5, 3))
