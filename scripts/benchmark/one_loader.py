@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 # The array grows with the paths: 200,000 of them come with 256 MB.
 BYTES_PER_PATH = 1280
+TURNS = 60
 
 
 class Images(Dataset[Any]):
@@ -80,16 +81,28 @@ def measure_starts(method: str, size: int, workers: int, with_training: bool) ->
     }
 
 
-def measure_rate(method: str, batches: int, workers: int) -> dict[str, float]:
+def measure_rates(batches: int, workers: int) -> dict[str, float]:
+    """Give the rate of each way. They take turns, since a machine's speed drifts by more than they differ."""
+    import spawnsafe
+
     data = TensorDataset(torch.randn(32 * batches, 256), torch.zeros(32 * batches))
-    loader = DataLoader(data, 32, num_workers=workers, multiprocessing_context=context(method))
-    arrivals = [time.monotonic() for _ in loader][batches // 10 :]
-    return {"rate": (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])}
+    loaders = {
+        way: DataLoader(data, 32, num_workers=workers, persistent_workers=True, multiprocessing_context=context(way))
+        for way in ("spawn", "context", "opt-in")
+    }
+    seconds = dict.fromkeys(loaders, 0.0)
+    for turn in range(1 + TURNS):
+        for way, loader in loaders.items():
+            spawnsafe.install() if way == "opt-in" else spawnsafe.uninstall()
+            began = time.monotonic()
+            assert sum(1 for _ in loader) == batches
+            seconds[way] += time.monotonic() - began if turn else 0  # the first turn starts the workers
+    return {way: TURNS * batches / total for way, total in seconds.items()}
 
 
 if __name__ == "__main__":
     method, work, size, workers = *sys.argv[1:3], *map(int, sys.argv[3:])
     if work == "rate":
-        print(json.dumps(measure_rate(method, size, workers)))
+        print(json.dumps(measure_rates(size, workers)))
     else:
         print(json.dumps(measure_starts(method, size, workers, work == "training")))

@@ -2,7 +2,7 @@
 
     python scripts/benchmark/run.py [--only TABLE ...] [--rows TEXT] [--rounds N] [--small] [--plot FILE]
 
-The peers take turns, each figure comes from a fresh parent, and medians are printed. On Windows and macOS only the
+The peers take turns, each figure but a rate comes from a fresh parent, and medians are printed. On Windows and macOS only the
 table `spares` runs. The table `inherit` needs transformers and lightning. The exit code is 1 if a target is missed.
 """
 
@@ -52,7 +52,12 @@ class Row(NamedTuple):
     at_least: float | None = None
 
     def runs(self) -> list[Run]:
-        return [Run(self.work, way) for way in (*self.peers, self.ours)]
+        return [Run(self.work, way) for way in (["all"] if self.metric == "rate" else [*self.peers, self.ours])]
+
+    def values(self, figures: Figures) -> dict[str, float]:
+        if self.metric == "rate":  # one run measures all ways
+            return figures[self.runs()[0]]
+        return {run.way: figures[run][self.metric] for run in self.runs()}
 
 
 class Growth(NamedTuple):
@@ -73,8 +78,9 @@ def tenfold(title: str, work: Work, field: str, way: str, metrics: tuple[str, ..
     return Growth(title, work, work._replace(**{field: 10 * getattr(work, field)}), way, metrics, at_most)
 
 
-START, RATE = Work("start", 200_000), Work("rate", 3000, 2, rounds=3)
+START, RATE = Work("start", 200_000), Work("rate", 100, 2)
 METHODS, LAUNCHERS = ("spawn", "forkserver", "fork"), ("torch", "cloudpickle")
+NOTHING = Work("nothing", rounds=3)
 TWO_RANKS = Work("frameworks", processes=2, rounds=3)
 LOADER_GROWTH, LAUNCH_GROWTH = ("later", "memory"), ("time", "memory", "peak")
 TABLES: dict[str, list[Row] | list[Growth]] = {
@@ -94,12 +100,12 @@ TABLES: dict[str, list[Row] | list[Growth]] = {
         tenfold("workers, to 40", START._replace(processes=4), "processes", "context", LOADER_GROWTH),
     ],
     "launch": [
-        Row("no arguments", Work("nothing"), "spawnsafe", LAUNCHERS),
+        Row("no arguments", NOTHING, "spawnsafe", LAUNCHERS),
         Row("1 MB array", Work("bytes", 1 << 20), "spawnsafe", LAUNCHERS),
         Row("512 MB array", Work("bytes", 512 << 20), "spawnsafe", LAUNCHERS),
         Row("512 MB array, ranks' memory", Work("bytes", 512 << 20), "spawnsafe", LAUNCHERS, "memory"),
-        Row("warm, first launch", Work("nothing"), "warm", LAUNCHERS),
-        Row("warm, later launches", Work("nothing"), "warm-again", LAUNCHERS, at_least=25),
+        Row("warm, first launch", NOTHING, "warm", LAUNCHERS),
+        Row("warm, later launches", NOTHING, "warm-again", LAUNCHERS, at_least=25),
         Row("a million objects, parent's CPU time", Work("objects", 10**6), "spawnsafe", LAUNCHERS, "cpu"),
         Row("a model with 2,000 tensors", Work("model", 2000), "spawnsafe", LAUNCHERS),
         Row("import, against torch's", Work("import", rounds=3), "spawnsafe", ("torch",)),
@@ -167,7 +173,7 @@ def comparison_table(rows: list[Row], figures: Figures) -> list[list[str]]:
     peers = list(dict.fromkeys(peer for row in rows for peer in row.peers))
     table = [["", *(HEADINGS.get(peer, peer) for peer in peers), "spawnsafe", "Times better", "Target"]]
     for row in rows:
-        values = {run.way: figures[run][row.metric] for run in row.runs()}
+        values = row.values(figures)
         ratio = (values[row.peers[0]] / values[row.ours]) ** (-1 if row.metric == "rate" else 1)
         cells = [shown(values[peer], row.metric) if peer in row.peers else "" for peer in peers]
         target = verdict(f"{row.at_least:.2g}", ratio >= row.at_least) if row.at_least else ""
