@@ -2,8 +2,8 @@
 
     python scripts/benchmark/run.py [--only TABLE ...] [--rows TEXT] [--rounds N] [--small] [--plot FILE]
 
-The peers take turns, each figure but a rate comes from a fresh parent, and medians are printed. On Windows and macOS only the
-table `spares` runs. The table `inherit` needs transformers and lightning. The exit code is 1 if a target is missed.
+The peers take turns, in fresh parents, and medians are printed. On Windows and macOS only the table `spares`
+runs. The table `inherit` needs transformers and lightning. The exit code is 1 if a target is missed.
 """
 
 import argparse
