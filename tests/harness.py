@@ -137,6 +137,15 @@ def fail_on_leaks(find, patience=8):
     assert not commands, f"processes were left behind: {commands}"
 
 
+def check(*args):
+    """Return the report for these arguments, without starting a process."""
+    return spawnsafe.check(print, args, load=False)
+
+
+def kinds(*args):
+    return [culprit.kind for culprit in check(*args).culprits]
+
+
 def in_rank(fn, *args):
     """Call `fn(*args)` in a real rank, on objects that were really sent. It starts warm, unless `--cold` is given."""
     (result,) = spawnsafe.run(lambda rank, *sent: fn(*sent), args, fork="never", warm=not cold)

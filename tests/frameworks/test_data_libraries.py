@@ -10,7 +10,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import pytest
 import torch
-from harness import in_rank
+from harness import check, in_rank, kinds
 
 import spawnsafe
 
@@ -18,14 +18,6 @@ import spawnsafe
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def check(*args):
-    return spawnsafe.check(print, args, load=False)
-
-
-def kinds(*args):
-    return [culprit.kind for culprit in check(*args).culprits]
 
 
 def assert_same_in_rank(use, *objects):

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import in_rank
+from harness import check, in_rank, kinds
 
 import spawnsafe
 
@@ -23,14 +23,6 @@ import spawnsafe
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def check(*args):
-    return spawnsafe.check(print, args, load=False)
-
-
-def kinds(*args):
-    return [culprit.kind for culprit in check(*args).culprits]
 
 
 def numbers(mode="r", name="numbers.npy"):
