@@ -63,6 +63,8 @@ class Options:
     verbose: bool
     check_into: str | None
     inherit: Inherit = Inherit()
+    # Where a start replaces multiprocessing's, the child imports the script if it may be guarded at all.
+    imports_in_any_doubt: bool = True
 
 
 def read(keywords: Keywords, for_workers: bool = False) -> Options:

@@ -20,8 +20,8 @@ def load(config: ChildConfig, answer: Any) -> Any:
     """Return the Process that a plain start has sent. `answer` is a pipe, if the parent waits for the import."""
     try:
         payload = bootstrap(config)
-    except RuntimeError as error:
-        if answer is None or not mp_internals.is_start_during_import(error):
+    except Exception:
+        if answer is None:
             raise
         answer.send(False)
         raise SystemExit(1) from None

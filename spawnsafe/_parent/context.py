@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pickle
 import weakref
 from multiprocessing import context, queues
 from typing import Any
 
-from spawnsafe._parent import multiprocessing_patches, workers
-from spawnsafe._pickling.main_script import reimportable
+from spawnsafe._parent import multiprocessing_patches, script_trial, workers
 from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._upstream import mp_internals
@@ -27,6 +27,8 @@ class SpawnProcess(context.SpawnProcess):
         if tasks is not None and not isinstance(tasks, _Converting):  # an executor makes this queue by itself
             tasks.__class__, tasks._converts = ExecutorQueue, True
         options = workers.read_options(*process_obj._spawnsafe_options)
+        # An import that turns out to be unguarded has run part of the program again, and may have overwritten files.
+        options = dataclasses.replace(options, imports_in_any_doubt=False)
         is_worker = process_obj.daemon or tasks is not None
         return workers.start_worker(process_obj, mp_internals.stock_popen("spawn"), "spawn", options, is_worker)
 
@@ -56,7 +58,7 @@ class _Message:
     def __init__(self, obj: Any, writer: Any, is_task: bool = False) -> None:
         self.obj, self._channel = obj, Channel(writer, True, is_task)
         if writer not in sent_connections:  # the reader has yet to be started
-            sent_connections[writer] = ReceiverImports(reimportable())
+            sent_connections[writer] = ReceiverImports(script_trial.script_to_import(in_any_doubt=False))
 
     def __reduce__(self) -> Any:
         return pickle.loads, (bytes(multiprocessing_patches.dumps(self.obj, None, self._channel)),)

@@ -1,7 +1,7 @@
 """Finds out whether workers can import the script, where its text leaves that open.
 
-The first worker's start then waits for the import. If the import reaches a process start, the script has no guard,
-and from then on its code goes by value.
+The first worker's start then waits for the import. If the import raises, as it does at a process start, the script
+has no guard, and from then on its code goes by value.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import ast
 import contextlib
 import multiprocessing
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,8 @@ from spawnsafe._platform import system
 _is_importable: dict[str, bool] = {}  # by the script's path
 
 
-def script_to_import() -> Script | None:
-    script = reimportable()
+def script_to_import(in_any_doubt: bool) -> Script | None:
+    script = reimportable(in_any_doubt=in_any_doubt)
     return script if script and _is_importable.get(script.path, True) else None
 
 
@@ -40,7 +39,7 @@ class Trial(contextlib.ExitStack):
                 self._answer, self.childs_end = map(self.enter_context, multiprocessing.Pipe(duplex=False))
 
     def passes(self, popen: Any) -> bool:
-        """Wait for the child's import. If that has reached a process start, end the child and return False."""
+        """Wait for the child's import. If that has raised, end the child and return False."""
         if self.childs_end is None:
             return True
         try:
@@ -63,9 +62,8 @@ def _is_plainly_guarded(script: Script) -> bool:
     frames = main_guard.main_thread_frames()
     if not frames or not script.readable or sys.modules["__main__"].__name__ != "__main__":
         return True
-    with warnings.catch_warnings(), contextlib.suppress(OSError, SyntaxError, ValueError):
-        warnings.simplefilter("ignore")
-        tree = ast.parse(Path(script.path).read_bytes())
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        tree = main_guard.parse(Path(script.path).read_bytes())
         lines = [frame.line for frame in frames if frame.namespace is frames[0].namespace]
         tests = [node.test for line in lines for node in main_guard.enclosing(tree, line) if isinstance(node, ast.If)]
         return any(main_guard.truth_on_import(test) is not None for test in tests)

@@ -74,7 +74,7 @@ class _Starter(contextlib.ExitStack):
         self, process: Any, popen: Popen, method: str, options: Options, count: int = 1, will_repeat: bool = True
     ) -> None:
         super().__init__()
-        packer = preflight.worker_packer(process, script_trial.script_to_import(), options)
+        packer = preflight.worker_packer(process, script_trial.script_to_import(options.imports_in_any_doubt), options)
         payload, report = preflight.run(packer, nprocs=0)
         if not report.ok:
             raise findings.refusal(report)

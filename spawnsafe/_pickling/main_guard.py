@@ -68,15 +68,18 @@ def main_thread_frames() -> list[FrameInfo]:
     return []
 
 
-def surely_launches_on_import(tree: ast.Module, frames: list[FrameInfo]) -> bool:
-    """Return whether nothing between the top of the script and this call could hold a child back."""
+def launches_on_import(tree: ast.Module, frames: list[FrameInfo], surely: bool) -> bool:
+    """Return whether nothing between the top of the script and this call could hold a child back.
+
+    Unless it must be `surely` so, a test counts only if it is seen to depend on which process this is.
+    """
     if not frames:
         return False
     if threading.current_thread() is not threading.main_thread():
         return not _knows_itself(tree)
-    key = tree, *((frame.code, frame.line) for frame in frames)
+    key = tree, surely, *((frame.code, frame.line) for frame in frames)
     if key not in _verdicts:
-        _verdicts[key] = _is_unconditional(tree, frames)
+        _verdicts[key] = _is_unconditional(tree, frames, surely)
     return _verdicts[key]
 
 
@@ -85,12 +88,12 @@ def _knows_itself(tree: ast.Module) -> bool:
     return _mentions(tree, _IDENTITY)
 
 
-def _is_unconditional(tree: ast.Module, frames: list[FrameInfo]) -> bool:
+def _is_unconditional(tree: ast.Module, frames: list[FrameInfo], surely: bool) -> bool:
     in_script = [frame.namespace is frames[0].namespace for frame in frames]
     # A library that calls back into the script, as a decorator for main functions does, may be the guard.
     if any(inner and not outer for outer, inner in itertools.pairwise(in_script)):
         return False
-    for frame in itertools.compress(frames, in_script):
+    for frame in itertools.compress(frames, in_script) if surely else ():
         if any(_may_hold_back(node, frame.line, _knows_itself(tree)) for node in enclosing(tree, frame.line)):
             return False
     return not _other_module_may_guard(tree, frames)

@@ -73,7 +73,7 @@ class Script:
 _as_run: dict[str, bytes] = {}
 
 
-def reimportable(or_unguarded: bool = False) -> Script | None:
+def reimportable(or_unguarded: bool = False, in_any_doubt: bool = True) -> Script | None:
     """Return the script, if a child started from here should import it. Otherwise its code travels by value."""
     main = sys.modules["__main__"]
     module, file = getattr(getattr(main, "__spec__", None), "name", None), getattr(main, "__file__", None)
@@ -92,7 +92,7 @@ def reimportable(or_unguarded: bool = False) -> Script | None:
     if is_edited:  # no line of the stack can be found in the file, so nothing is sure
         return _read_script(path, module, tree, None)
     _as_run[path] = source
-    if not or_unguarded and main_guard.surely_launches_on_import(tree, frames):
+    if not or_unguarded and main_guard.launches_on_import(tree, frames, surely=in_any_doubt):
         return None
     return _read_script(path, module, tree, frames[0].line if frames else 0)
 

@@ -86,7 +86,7 @@ CULPRITS = {
     ),
     "fork-context": Advice(
         "It was made by multiprocessing's fork context, so only a forked child can use it.",
-        f"Take its class from the spawn context, as in {_SPAWN_CONTEXT}.Lock()",
+        f"Make each Value, Queue or Lock with the spawn context, as in {_SPAWN_CONTEXT}.Lock()",
     ),
     "live-only": Advice("It means something only inside running processes, not in a file or a result.", _OWN_OR_NONE),
     "device-tensor": Advice(

@@ -61,7 +61,7 @@ def for_wrapping(attribute: Attribute) -> dict[str, str]:
     with contextlib.suppress(Exception):
         (found,) = _assignments(attribute)
         value, code = found.statement.value, found.method.__code__
-        if not isinstance(value, ast.Call | ast.GeneratorExp) or not _can_be_delayed(found):
+        if not isinstance(value, ast.Call | ast.GeneratorExp) or not _can_be_delayed(found) or _is_set_up(found):
             return {}
         fields = {"attribute": found.target, "maker": found.cls.__name__}
         file = os.path.basename(code.co_filename)
@@ -100,6 +100,20 @@ def _can_be_delayed(found: _Assignment) -> bool:
     stores = (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     unsafe = {"super", *(node.id for node in stores if node.lineno > (statement.end_lineno or 0))}
     return not any(isinstance(node, ast.Name) and node.id in unsafe for node in ast.walk(statement))
+
+
+def _is_set_up(found: _Assignment) -> bool:
+    """Return whether the same method goes on to change the object. A factory would make it without that change."""
+    for node in ast.walk(found.tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            part: ast.AST = node.value.func
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            part = node
+        else:
+            continue
+        if ast.unparse(part).startswith((f"{found.target}.", f"{found.target}[")):
+            return True
+    return False
 
 
 def _may_quote(node: ast.AST) -> bool:

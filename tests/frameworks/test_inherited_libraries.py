@@ -183,3 +183,20 @@ def test_ranks_log_to_the_parents_wandb_run(inheriting, programs, mode):
     )
     logs = list(programs.folder.glob("wandb/offline-run-*/*.wandb"))
     assert [b"loss of the rank" in log.read_bytes() for log in logs] == [True] * (mode == "offline")
+
+
+def test_pillow_reads_a_truncated_image_in_a_worker(inheriting):
+    source = """
+        import io, os, torch
+        from PIL import Image, ImageFile
+
+        def decode(batch):
+            return Image.open(io.BytesIO(batch[0])).convert("L").size, Image.MAX_IMAGE_PIXELS
+
+        if __name__ == "__main__":
+            ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = True, None
+            Image.frombytes("L", (64, 64), os.urandom(4096)).save(file := io.BytesIO(), "PNG")
+            options = {"collate_fn": decode, "num_workers": 1, "multiprocessing_context": "spawn"}
+            assert list(torch.utils.data.DataLoader([file.getvalue()[:2000]], **options)) == [((64, 64), None)]
+    """
+    inheriting(source, stock_says="truncated")

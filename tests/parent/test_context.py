@@ -322,3 +322,31 @@ def test_a_launch_inside_a_child_does_not_inherit_unasked(programs):
             child.start(), child.join()
             assert child.exitcode == 0
     """)
+
+
+def test_a_script_is_not_run_again_for_a_test_that_is_no_guard(programs):
+    outcome = programs.script("""
+        import os, sys, spawnsafe
+
+        os.environ["DEVICES"] = "0"
+        print("started", flush=True)
+        if len(sys.argv) == 1:
+            try:
+                with spawnsafe.get_context().Pool(2) as pool:
+                    print(pool.map(lambda n: n + 1, [1, 2]))
+            except Exception:
+                print("failed")
+    """)
+    assert outcome.out == "started\n[2, 3]\n"
+
+
+def test_a_script_whose_second_run_raises_goes_by_value(programs):
+    source = """
+        import multiprocessing, os
+
+        os.mkdir("outputs")
+        if os.listdir():
+            with multiprocessing.get_context("spawn").Pool(2) as pool:
+                assert pool.map(lambda n: n + 1, [1, 2]) == [2, 3]
+    """
+    assert not programs.script(source, env={"SPAWNSAFE": "1"}).err

@@ -272,6 +272,12 @@ def test_no_lambda_is_suggested_that_would_read_a_later_value(job_from):
     assert "lambda" not in str(report) and "spawnsafe.per_process" in str(report)
 
 
+@pytest.mark.parametrize("set_up", ["row_factory = sqlite3.Row", "execute('pragma cache_size = 1')"])
+def test_no_line_is_suggested_that_would_lose_the_objects_set_up(job_from, set_up):
+    report = refused(job_from(SOURCE.format(made=f"sqlite3.connect('db')\n        self.part.{set_up}")))
+    assert "lambda" not in str(report) and "creates it and sets it up" in str(report)
+
+
 def test_each_attribute_gets_its_own_line(job_from):
     text = str(refused(job_from(SOURCE.format(made="Refuses()\n        self.other = Refuses()"))))
     for name in ("part", "other"):
