@@ -59,7 +59,8 @@ def wanted(named_by_payload: Iterable[str], script_is_imported: bool, unfit: Col
         if name in seen or name not in sys.modules:
             continue
         seen.add(name)
-        if package_of(name) in unfit or _is_project(name):
+        # An integration is followed too, so that what its library's import does is put down to that library.
+        if package_of(name) in unfit or _is_project(name) or name.startswith("spawnsafe._integrations."):
             pending.extend(_origins(namespace_of(sys.modules[name]).values()))
         elif namespace_of(sys.modules[name]).get("__spec__") is not None:
             libraries.add(name)

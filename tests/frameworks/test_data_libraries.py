@@ -94,6 +94,7 @@ def test_h5py_file_that_is_gone(tmp_path):
     assert culprit.kind == "file-gone" and str(tmp_path / "gone.h5") in culprit.reason
 
 
+@pytest.mark.filterwarnings("error:(?s).*start cold")
 def test_pytables():
     import pandas
     import tables

@@ -95,7 +95,8 @@ def test_catalyst_21_9_with_its_control_flow_callback(opted_in):
 
 
 LAUNCHES = {
-    "lightning": "import lightning; lightning.Fabric('cpu', 'ddp_spawn', 2).launch(lambda fabric: work())",
+    "lightning": "import lightning; "
+    "lightning.Fabric(accelerator='cpu', strategy='ddp_spawn', devices=2).launch(lambda fabric: work())",
     "ignite": "import ignite.distributed as idist; idist.spawn('gloo', lambda rank: work(), (), nproc_per_node=2, "
     "master_port=int(os.environ['MASTER_PORT']))",
     "elastic": "from torch.distributed.launcher.api import LaunchConfig, elastic_launch; elastic_launch(LaunchConfig("
