@@ -50,6 +50,7 @@ def test_each_update_is_applied_once():
         torch.testing.assert_close(state, its_optimizer.state_dict()["state"])
 
 
+@pytest.mark.slow
 def test_a_tensor_that_ddp_does_not_wrap_stays_shared():
     model, seen = torch.nn.Linear(1, 1), torch.zeros(2)
 

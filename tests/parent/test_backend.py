@@ -102,6 +102,7 @@ def test_the_group_forms_without_a_parent_that_waits():
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_failure_does_not_wait_for_the_group(failing):
     def work(rank):

@@ -49,6 +49,7 @@ def test_signatures_begin_as_torchs_do():
         assert [(p.name, p.default) for p in ours.values()][:6] == [(p.name, p.default) for p in theirs.values()][:6]
 
 
+@pytest.mark.slow
 def test_what_runs_under_torch_is_accepted():
     @functools.wraps(train)
     def injects(rank):

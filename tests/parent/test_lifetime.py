@@ -17,6 +17,7 @@ from spawnsafe._platform import system
 pytestmark = pytest.mark.linux
 
 
+@pytest.mark.slow
 def test_an_unjoined_rank_starts_although_its_sibling_was_ended_while_loading(tmp_path):
     def hold_up_rank_1():
         time.sleep(600 * ranks.current.index)

@@ -34,7 +34,7 @@ from spawnsafe._ipc.protocol import Status
 from spawnsafe._parent import diagnosis, start, supervisor
 from spawnsafe._platform import system
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
 resource = pytest.importorskip("resource")
 FOR_GOOD = 600
 

@@ -10,6 +10,8 @@ from harness import in_rank
 
 import spawnsafe
 
+pytestmark = pytest.mark.slow
+
 
 def test_loader_worker_gets_the_conversions():
     def load():

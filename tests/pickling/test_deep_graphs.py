@@ -6,6 +6,8 @@ from harness import in_rank
 
 import spawnsafe
 
+pytestmark = pytest.mark.slow
+
 DEPTH = 30_000
 
 

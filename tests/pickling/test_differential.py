@@ -193,6 +193,7 @@ def look_and_write(rank, objects, path, *more):
     path.write_bytes(pickle.dumps((seen, describe(objects))))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::spawnsafe.SpawnSafeWarning")
 def test_generated_arguments(tmp_path):
     def launch(spawn, *more):

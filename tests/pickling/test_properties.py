@@ -128,6 +128,7 @@ def children(node):
     return list(node.values()) if issubclass(cls, dict) else [cls, *vars(node).values()]
 
 
+@pytest.mark.slow
 @settings(max_examples=12, phases=[Phase.generate], **SEEDED)  # shrinking would take a launch for each step
 @given(st.lists(recipes, min_size=8, max_size=8))
 def test_graphs_reach_a_rank_and_come_back(batch):

@@ -18,6 +18,8 @@ from harness import in_rank
 
 import spawnsafe
 
+pytestmark = pytest.mark.slow
+
 SOURCE = """
 import concurrent.futures, ctypes, gzip, io, mmap, multiprocessing, os, pathlib, sqlite3, subprocess, sys
 import threading, traceback, weakref

@@ -157,6 +157,7 @@ def test_each_kind_has_its_own_fix(tmp_path):
     assert "a session can't be moved" in found[-1].reason
 
 
+@pytest.mark.slow
 def test_many_culprits_fold_and_fit_a_screen():
     rows = [Holder(feed=generator()) for _ in range(10_000)]
     named = Holder(**{f"feed{index}": generator() for index in range(200)})
@@ -213,6 +214,7 @@ def test_where_the_bytes_are():
     assert [(found.kind, found.path) for found in report.conversions] == [("registered-callable", "fn")]
 
 
+@pytest.mark.slow
 def test_log_prints_the_report_of_a_good_launch(monkeypatch, capfd):
     monkeypatch.setenv("SPAWNSAFE_LOG", " Info ")
     spawnsafe.spawn(lambda rank, hook: None, ([lambda: 1],), warm=True)
@@ -220,6 +222,7 @@ def test_log_prints_the_report_of_a_good_launch(monkeypatch, capfd):
     assert "args[0][0] (function): rebuilt on its module's globals" in output and "spawnsafe: loaded (" in output
 
 
+@pytest.mark.slow
 def test_good_launch_pickles_once_and_is_silent():
     calls = []
 
@@ -234,6 +237,7 @@ def test_good_launch_pickles_once_and_is_silent():
     assert calls == [1]
 
 
+@pytest.mark.slow
 def test_load_failures_are_traced_and_no_rank_enters(tmp_path):
     entered = tmp_path / "entered"
     job = Holder(good=[1], first=FailsToLoad(x=1), outer=NeedsItsPart(part=FailsToLoad(size=1)))
