@@ -6,6 +6,7 @@ import pickle
 import types
 import weakref
 
+import pytest
 import torch
 from harness import in_rank
 from hypothesis import HealthCheck, Phase, given, settings
