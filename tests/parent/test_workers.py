@@ -133,7 +133,7 @@ def test_the_variables_reach_plain_starts_and_only_those_that_they_use(programs)
 
 def test_a_script_whose_condition_turns_out_to_be_no_guard(programs):
     source = """
-        import os, spawnsafe
+        import multiprocessing, os
         print("imported", flush=True)
 
         def double(x):
@@ -141,10 +141,10 @@ def test_a_script_whose_condition_turns_out_to_be_no_guard(programs):
 
         if os.environ.get("PATH"):
             for _ in range(2):
-                with spawnsafe.get_context().Pool(1) as pool:
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
                     assert pool.map(double, [1]) == [2]
     """
-    outcome = programs.script(source)
+    outcome = programs.script(source, env={"SPAWNSAFE": "1"})
     assert (outcome.out.split(), outcome.err) == (["imported"] * 2, "")
 
 

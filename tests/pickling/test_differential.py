@@ -263,7 +263,7 @@ PROGRAMS = {
             def __init__(self):
                 self.size = len(journal.pending)
             def __call__(self, rank):
-                print("noisy" in sys.modules)
+                print("noisy" in sys.modules, flush=True)  # the pool terminates its worker
             def summarize(self):
                 print(noisy.__name__, Marker.__name__, journal.pending)
         if __name__ == "__main__":
