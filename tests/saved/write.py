@@ -1,6 +1,9 @@
-"""Writes the samples of the current format: `python tests/saved/write.py tests/saved`.
+"""Writes the samples of the current format.
 
-Run it once for each new format, and keep all the earlier files. It never replaces one.
+    cd tests/saved && python -c "import runpy; runpy.run_path('write.py', run_name='__main__')" .
+
+Run it once for each new format, and keep all the earlier files. It never replaces one. Saved code holds its file's
+name, so runpy keeps the clone's path out of the samples, and the system's own Python a home folder's.
 Samples with code have files of their own, because bytecode ties a file to one Python version.
 """
 
