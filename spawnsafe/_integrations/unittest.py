@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unittest
 from typing import Any
 
@@ -11,14 +12,14 @@ from spawnsafe._pickling.converter import Converter, Reduction, then
 from spawnsafe._pickling.inspection import pickles_itself
 
 # Without an outcome, a failed assertion is raised, also inside `subTest`. The clean-ups are the parent's to run.
-_RUNNER = ("_outcome", "_subtest", "_asyncioRunner", "_asyncioTestContext", "_asyncioTestLoop", "_asyncioCallsQueue")
+_RUNNER = re.compile(r"_outcome|_subtest|_asyncio[A-Z]\w+")
 
 
 def _test_case(case: Any, converter: Converter) -> Reduction:
     if not converter.destination.is_child or vars(case).get("_outcome") is None or pickles_itself(type(case)):
         return NotImplemented
     converter.note("rebuilt", case)
-    state = {name: None if name in _RUNNER else value for name, value in vars(case).items()}
+    state = {name: None if _RUNNER.fullmatch(name) else value for name, value in vars(case).items()}
     state["_cleanups"] = []
     return then(_rebuild.blank, (type(case), (), {}), _rebuild.set_fields, state)
 

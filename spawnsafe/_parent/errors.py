@@ -14,7 +14,7 @@ from spawnsafe._parent import diagnosis
 from spawnsafe._platform import system
 
 _CAUSE: Any = vars(BaseException)["__cause__"]
-_TRACEBACK_PRINTERS = ("traceback", "IPython")
+_TRACEBACK_PRINTERS = ("traceback", "exceptiongroup", "IPython")  # on Python 3.10 the second patches the first
 
 
 class WrongCall(TypeError, ProcessRaisedException):

@@ -123,10 +123,11 @@ def test_a_bad_option_is_named_at_once(options):
         spawnsafe.get_context(**options)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # newer releases of torch add a warning
 def test_a_refusal_names_the_loaders_argument():
     data = Items(abs)
     data.labels = (label for label in "ab")
-    with pytest.raises(spawnsafe.PreflightError) as caught, pytest.warns():  # torch adds a warning
+    with pytest.raises(spawnsafe.PreflightError) as caught:
         iter(loader(data))
     assert [culprit.path for culprit in caught.value.report.culprits] == ["dataset.labels"]
 

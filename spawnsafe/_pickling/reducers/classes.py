@@ -32,6 +32,8 @@ _TYPE_VARIABLES = [getattr(typing, name) for name in ("TypeVar", "ParamSpec", "T
 
 
 def _class(cls: type, converter: Converter) -> Reduction:
+    if cls is enum.EnumMeta and converter.destination.outlives_process:  # Python 3.10 lacks its newer name
+        return _rebuild.imported_global, ("enum", "EnumMeta")
     if cls.__flags__ & python_internals.IMMUTABLE_TYPE or not cls.__flags__ & python_internals.HEAP_TYPE:
         return _native_class(cls, converter)
     token = _rebuild.class_tokens.get(cls)
