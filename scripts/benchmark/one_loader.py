@@ -49,7 +49,9 @@ def context(method: str) -> Any:
 
 def memory_of_children() -> int:
     """Add up the PSS of the workers and of all that serves them. Only Linux has that figure."""
-    return sum(getattr(child.memory_full_info(), "pss", 0) for child in psutil.Process().children(recursive=True))
+    if sys.platform != "linux":
+        return 0
+    return sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
 
 
 def measure_starts(method: str, size: int, workers: int, with_training: bool) -> dict[str, float]:
