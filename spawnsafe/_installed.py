@@ -16,4 +16,5 @@ def is_installed(file: str) -> bool:
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
     folders = {*site.getsitepackages(), os.path.dirname(os.__file__), os.path.dirname(functools.__file__)}
+    folders.add(os.path.join(sys.base_exec_prefix, "DLLs"))  # Python's extension modules on Windows
     return tuple(os.path.join(folder, "") for folder in folders - {sys.prefix})  # Windows lists the prefix

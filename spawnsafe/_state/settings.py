@@ -153,7 +153,17 @@ def _find(path: str) -> Any:
     return functools.reduce(getattr, filter(None, path.split(".")), importlib.import_module("torch"))
 
 
+@functools.cache
+def _discard_tf32_warning() -> None:
+    """torch 2.9 warns, once in a process, when an older TF32 setting is read. The program has read none."""
+    if (torch := importlib.import_module("torch")).__version__.startswith("2.9."):
+        with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+            warnings.simplefilter("ignore")
+            torch.get_float32_matmul_precision()
+
+
 def _get(setting: _Setting) -> Any:
+    _discard_tf32_warning()
     return _find(setting.getter)() if setting.setter else _find(setting.getter)
 
 

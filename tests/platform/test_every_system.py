@@ -161,3 +161,15 @@ def test_spaces_and_other_letters_in_paths_with_a_console_that_is_not_utf_8(prog
 
     path.write_text("import spawnsafe; spawnsafe.spawn(print, [{'数据': lambda: 0}])", encoding="utf-8")
     assert "\\u6570\\u636e" in programs.python("-m", "spawnsafe", "check", path, env=variables).succeeded().out
+
+
+def test_a_warm_launch_prints_no_warning(programs):
+    """A start that falls back to cold warns, and so does torch 2.9 when its TF32 settings are first read."""
+    script = """
+        import hmac, spawnsafe, torch
+
+        if __name__ == "__main__":
+            print(spawnsafe.run(lambda rank: torch.get_default_dtype(), warm=True, inherit=True))
+    """
+    outcome = programs.script(script).succeeded()
+    assert "torch.float32" in outcome.out and "Warning" not in outcome.err
