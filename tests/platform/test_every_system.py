@@ -101,10 +101,12 @@ def test_timeout_shows_the_stack():
     def waits_for_data(rank):
         time.sleep(600)
 
+    # The limit has to be longer than a rank takes to start. Only a cold start takes the same time twice: on Windows,
+    # a warm one depends on whether a spare interpreter is ready.
     began = time.monotonic()
-    spawnsafe.spawn(lambda rank: None)  # the limit has to be longer than a rank takes to start here
+    spawnsafe.spawn(lambda rank: None, warm=False)
     with pytest.raises(TimeoutError, match="in waits_for_data"):
-        spawnsafe.spawn(waits_for_data, timeout=1 + 2 * (time.monotonic() - began))
+        spawnsafe.spawn(waits_for_data, warm=False, timeout=1 + 2 * (time.monotonic() - began))
 
 
 def test_an_interrupt_of_the_parent_alone_reaches_the_rank(tmp_path):
