@@ -110,7 +110,10 @@ def _filling_order(cls: type, name: str, value: Any) -> int:
 
 def _is_layout(value: Any, cls: type) -> bool:
     """Return whether an attribute is the descriptor that Python made for a slot, `__dict__` or `__weakref__`."""
-    return type(value) in (types.MemberDescriptorType, types.GetSetDescriptorType) and value.__objclass__ is cls
+    if type(value) not in (types.MemberDescriptorType, types.GetSetDescriptorType):
+        return False
+    # From Python 3.15, all classes share one descriptor for each of the two names, and it belongs to `object`.
+    return value.__objclass__ is cls or (value.__objclass__ is object and value.__name__ in ("__dict__", "__weakref__"))
 
 
 def _inherited_or(value: Any, name: str, cls: type, converter: Converter) -> Any:
