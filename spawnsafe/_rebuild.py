@@ -373,7 +373,7 @@ def _register_with_bases(cls: type) -> None:
 
 def descriptor(cls: Any, base: Any, args: tuple[Any, ...]) -> Any:
     """Make an instance of a subclass of `property`, `classmethod` or `staticmethod`, without its own constructor."""
-    made = base.__new__(cls)
+    made = base.__new__(cls, *args)
     base.__init__(made, *args)
     return made
 
