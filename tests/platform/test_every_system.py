@@ -4,6 +4,8 @@ import ast
 import faulthandler
 import multiprocessing
 import os
+import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -60,6 +62,12 @@ def test_tensors_are_shared_arrays_are_private_and_primitives_reach_each_rank():
     assert [(total, tensor.tolist()) for total, tensor in results] == [(1 << 18, [0, 0]), ((1 << 18) + 1, [1, 1])]
     assert seen.tolist() == [1, 2] and array[0] == 1
     assert {outbox.get(timeout=60), outbox.get(timeout=60)} == {receiving.recv(), receiving.recv()} == {0, 1}
+
+
+def test_a_tls_socket_is_refused_by_its_path():
+    uplink = ssl.create_default_context().wrap_socket(socket.socket(), server_hostname="localhost")
+    with uplink, pytest.raises(spawnsafe.PreflightError, match=r"args\[0\]\['uplink'\] \(.*SSLSocket"):
+        spawnsafe.spawn(print, ({"uplink": uplink},), fork="never")
 
 
 def test_a_failure_ends_the_other_ranks_and_an_orphaned_descendant():

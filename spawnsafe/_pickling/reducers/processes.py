@@ -64,7 +64,8 @@ def _socket(end: Any, converter: Converter) -> Reduction:
         elif any(_may_be_connected(end, other) for other in among_arguments):
             converter.note("closed-end", end)
             return _closed_end, (isinstance(end, socket.socket),)
-    return _for_each_child(end, converter)
+    # Without a reducer, as for a TLS socket, the transport would fail later and could not say where the object is.
+    return _for_each_child(end, converter) if type(end) in converter.dispatch_table else NotImplemented
 
 
 def _may_be_connected(one: Any, other: Any) -> bool:
