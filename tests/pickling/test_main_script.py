@@ -35,7 +35,7 @@ def launch():
 """
 GUARDED = PROGRAM + "if __name__ == '__main__':\n    launch()\n"
 # Only later releases of Python make the profiled script the real `__main__`.
-PROFILER_SETS_MAIN = "sys.modules['__main__']" in inspect.getsource(cProfile.main)
+PROFILER_SETS_MAIN = sys.version_info >= (3, 15) or "sys.modules['__main__']" in inspect.getsource(cProfile.main)
 # The program, the arguments of python, standard input, and how often the top level may run.
 WAYS = {
     "script": (GUARDED, ["main.py"], "", {3}),
@@ -479,3 +479,21 @@ def test_garbage_is_collected_in_a_module_that_the_load_imports(programs):
             import churn
             assert spawnsafe.run(churn.work)[0] < 25_000
     """)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs `lazy import`")
+@pytest.mark.parametrize("guard", ["__name__ == '__main__'", "True"])
+def test_lazy_imports_that_the_parent_has_not_used_reach_the_ranks(programs, guard):
+    script = f"""
+        import sys, spawnsafe
+        lazy import not_installed, wave
+
+        def work(rank):
+            return mean([1, 2]), colorsys.ONE_SIXTH * 6, wsgiref.headers.__name__, wsgiref.util.__name__
+
+        if {guard}:
+            lazy import colorsys, wsgiref.headers, wsgiref.util
+            lazy from statistics import mean
+            print(spawnsafe.run(work, fork="never", warm=False), "wave" in sys.modules)
+    """
+    assert programs.script(script).succeeded().out.strip() == "[(1.5, 1.0, 'wsgiref.headers', 'wsgiref.util')] False"

@@ -1,10 +1,10 @@
 """What `inherit` does beyond the table of programs: tensors, providers, log files, plug-ins and the commands."""
 
 import io
-import json
 import logging
 import multiprocessing
 import os
+import statistics
 import threading
 import warnings
 
@@ -32,13 +32,13 @@ def no_providers_of_other_tests(monkeypatch):
 
 def test_what_monkeypatch_has_set_reaches_the_ranks_until_it_is_undone(monkeypatch):
     def see(rank):
-        return RATE, CONFIG["n"], harness.TAG, json.dumps(1), threading.Thread.getName(None)
+        return RATE, CONFIG["n"], harness.TAG, statistics.mode("1"), threading.Thread.getName(None)
 
     monkeypatch.setitem(globals(), "RATE", 0.5)
     monkeypatch.setitem(CONFIG, "n", 1)
     monkeypatch.setattr(threading.Thread, "getName", lambda self: "method")
     with monkeypatch.context() as inner:
-        inner.setattr("json.dumps", lambda value: "patched")
+        inner.setattr("statistics.mode", lambda value: "patched")
         inner.setattr(harness, "TAG", "other")
         assert inheriting(see) == [(0.5, 1, "other", "patched", "method")]
     assert inheriting(see) == [(0.5, 1, harness.TAG, "1", "method")]

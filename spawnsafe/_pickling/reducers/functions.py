@@ -18,7 +18,13 @@ from spawnsafe._pickling.converter import Call, Conversion, Converter, Destinati
 from spawnsafe._pickling.inspection import closure_variables, globals_read, instance_dict
 from spawnsafe._pickling.receiver_imports import resolves
 from spawnsafe._pickling.reducers import inferred
-from spawnsafe._pickling.reducers.modules import globals_for, has_arrived, provide, submodule_imports
+from spawnsafe._pickling.reducers.modules import (
+    globals_for,
+    has_arrived,
+    provide,
+    resolve_lazy_import,
+    submodule_imports,
+)
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import python_internals, torch_internals
 
@@ -105,7 +111,7 @@ def _keep_sentinel(value: Any, function: types.FunctionType) -> Any:
 def _global_steps(function: types.FunctionType, home: Call, present: bool, converter: Converter) -> list[Call]:
     namespace = function.__globals__
     if not present:
-        reads = globals_read(function)
+        reads = {name: resolve_lazy_import(value) for name, value in globals_read(function).items()}
         imports = submodule_imports(function.__code__, list(reads.values()), converter)
         return imports + [provide(home, name, value, converter) for name, value in reads.items()]
     if converter.receiver.trusts_main:

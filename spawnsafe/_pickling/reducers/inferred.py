@@ -16,7 +16,7 @@ from spawnsafe._pickling.converter import Call, Converter, Destination
 from spawnsafe._pickling.inspection import globals_read
 from spawnsafe._pickling.reachable import ReachableCode
 from spawnsafe._pickling.receiver_imports import module_code
-from spawnsafe._pickling.reducers.modules import globals_for, provide, submodule_imports
+from spawnsafe._pickling.reducers.modules import globals_for, provide, resolve_lazy_import, submodule_imports
 from spawnsafe._upstream.python_internals import global_uses
 
 
@@ -48,11 +48,13 @@ def _steps(functions: list[types.FunctionType], converter: Converter, imports: b
     steps: list[Call] = []
     for function in functions:
         reads = globals_read(function)
-        used = [value for name, value in reads.items() if imports or script.binds(name)]
-        steps += submodule_imports(function.__code__, used, converter)
         missing = set(missing_globals(function, reachable))
         if converter.destination is Destination.MESSAGE:
             missing -= converter.receiver.inherited or set()
+        if imports:
+            reads |= {name: resolve_lazy_import(value) for name, value in reads.items() if name in missing}
+        used = [value for name, value in reads.items() if imports or script.binds(name)]
+        steps += submodule_imports(function.__code__, used, converter)
         for name, value in reads.items():
             if name in reachable.handled or not (name in missing or script.binds(name)):
                 continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import types
@@ -67,6 +68,14 @@ def provide(home: Call, name: str, value: Any, converter: Converter) -> Call:
     return Call(_rebuild.provide, home, name, value, label=f"<global {name}>")
 
 
+def resolve_lazy_import(value: Any) -> Any:
+    """Return what a `lazy import` of Python 3.15 stands for, because the stand-in itself can't be sent."""
+    if type(value) is getattr(types, "LazyImportType", None):
+        with contextlib.suppress(ImportError):  # the report then names the global
+            return value.resolve()
+    return value
+
+
 def submodule_imports(code: types.CodeType, values: list[Any], converter: Converter) -> list[Call]:
     """Return steps that import the submodules which code reaches as attributes, as `xml.dom` through `xml`."""
     pending = [value for value in values if issubclass(type(value), types.ModuleType)]
@@ -79,6 +88,8 @@ def submodule_imports(code: types.CodeType, values: list[Any], converter: Conver
                 imports.append(Call(_rebuild.import_if_possible, name))
                 if namespace_of(sys.modules[name]).get("__name__") == name:
                     pending.append(sys.modules[name])
+            elif name in getattr(sys, "lazy_modules", ()):
+                imports.append(Call(_rebuild.import_if_possible, name))
     return imports
 
 
