@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import multiprocessing
+import os
 import re
 import sys
 import threading
 import time
 from collections.abc import Iterator
 
+from spawnsafe._fork import openblas
 from spawnsafe._platform import linux
 from spawnsafe._report import text
 from spawnsafe._report.report import Finding
@@ -152,10 +153,15 @@ def _is_kernel_thread(thread: threading.Thread) -> bool:
 
 def _native_threads(dry_run: bool) -> list[Finding]:
     if _unknown_native_threads():
-        _stop_blas_threads()
+        openblas.stop_threads()
     if (names := _lasting_native_threads()) and not dry_run:
         linux.drop_fork_aware_pools()
         names = _lasting_native_threads()
+    elif names:
+        ending_at_fork = openblas.count_unstoppable_threads()
+        names = _unknown_native_threads()
+        for _ in range(min(ending_at_fork, names.count(unnamed := linux.thread_names()[os.getpid()]))):
+            names.remove(unnamed)
     return [
         Finding(
             "native-thread",
@@ -166,13 +172,6 @@ def _native_threads(dry_run: bool) -> list[Finding]:
         )
         for name in dict.fromkeys(names)
     ]
-
-
-def _stop_blas_threads() -> None:
-    """End OpenBLAS's threads, as its own fork handler does. They come back when next needed."""
-    for library in linux.loaded_libraries(r"lib\w*openblas"):
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.PyDLL(library).blas_thread_shutdown_()
 
 
 def _lasting_native_threads() -> list[str]:

@@ -91,6 +91,24 @@ def test_parent_state_runs_correctly_or_refuses(programs, state):
 
 
 @needs_pause
+def test_check_does_not_take_another_thread_for_one_of_an_ended_blas_pool(programs):
+    programs.script(
+        """
+        import ctypes, os, numpy, torch, spawnsafe
+
+        if os.fork() == 0:
+            os._exit(0)
+        os.wait()
+        libc = ctypes.CDLL(None)
+        assert libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.pause, None) == 0
+        (blocker,) = spawnsafe.check(print, ((n for n in ()),), load=False).fork_blockers
+        assert (blocker.kind, blocker.count) == ("native-thread", 1)
+        """,
+        env=WITH_A_POOL,
+    )
+
+
+@needs_pause
 def test_check_never_forks(programs):
     programs.script(
         """
