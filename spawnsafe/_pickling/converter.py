@@ -184,7 +184,10 @@ class Converter:
             try:
                 value = obj.__reduce_ex__(self.protocol) if hook is None else hook(obj)
                 answer = _Answer(obj, hook, _with_items(value, list), False)
-            except (RecursionError, MemoryError):  # these tell of the pass, and not of the object
+            # These two tell of the pass, and not of the object. With its stack full, Python 3.15 can't match a tuple.
+            except RecursionError:
+                raise
+            except MemoryError:
                 raise
             except Exception as error:
                 answer = _Answer(obj, hook, error, True)

@@ -1,5 +1,6 @@
 """Launches in hard circumstances: a lost sibling or watchdog, a full disk, a sandbox, output that outlives them."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -81,6 +82,8 @@ def test_a_full_temporary_folder_does_not_fail_the_launch(programs):
 
     if not drills.can_mount():
         pytest.skip("a small file system needs user namespaces")
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("this Python has no memfd, so the arguments go through the temporary folder")
     script = """
         import contextlib, tempfile, numpy, spawnsafe
 

@@ -37,7 +37,7 @@ def test_loader_worker_gets_the_conversions():
 def test_plain_process_start_names_its_culprit():
     def start():
         with pytest.raises(spawnsafe.PreflightError) as caught:
-            multiprocessing.Process(target=print, args=((x for x in ()),)).start()
+            multiprocessing.Process(target=lambda *args: None, args=((x for x in ()),)).start()
         return caught.value.report.culprits[0].path
 
     assert in_rank(start) == "args[0]"
