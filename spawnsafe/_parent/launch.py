@@ -61,6 +61,7 @@ class Launch:
     keep_results: bool = False
     group: GroupConfig | None = None
     pickles_under_fork: bool = False  # as `xmp.spawn` does
+    count_processes: Callable[[], int] | None = None  # if the launcher decides that, and `nprocs` is an estimate
     _step_began: float = field(default_factory=time.perf_counter)
 
     def run(self) -> Any:
@@ -157,7 +158,8 @@ class Launch:
         job = Job(import_state.capture, (modules,), {})
         options = dataclasses.replace(self.options, may_fork=False, inherit=Inherit(False), log_dir=None, verbose=False)
         try:
-            return Launch(job, options, TorchSupervisor, self.nprocs, keep_results=True, group=self.group).run()
+            nprocs = self.count_processes() if self.count_processes else self.nprocs
+            return Launch(job, options, TorchSupervisor, nprocs, keep_results=True, group=self.group).run()
         except Exception:
             report.warnings += named("fork-differs", modules)
             return {}

@@ -32,7 +32,7 @@ def run(name: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywords:
     import torch_xla
     import torch_xla.distributed.xla_multiprocessing as xmp
 
-    from spawnsafe._parent.xla_supervisor import XlaSupervisor
+    from spawnsafe._parent.xla_supervisor import XlaSupervisor, count_processes
 
     arguments.refuse_unknown_keywords(name, keywords)
     if keywords.get("backend") is not None:
@@ -60,9 +60,15 @@ def run(name: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywords:
             "that needs a device, such as torch_xla.device(), tensor.to('xla') or runtime.world_size(), inside fn."
         )
     else:
-        method, keep = arguments.start_method(start_method), name == "xla.run"
         launch = Launch(
-            job, options, XlaSupervisor, _MOST_PROCESSES, method, keep_results=keep, pickles_under_fork=True
+            job,
+            options,
+            XlaSupervisor,
+            _MOST_PROCESSES,
+            arguments.start_method(start_method),
+            keep_results=name == "xla.run",
+            pickles_under_fork=True,
+            count_processes=count_processes,
         )
         if options.check_into:
             check_file.write_report_and_exit(_check(launch), options.check_into)

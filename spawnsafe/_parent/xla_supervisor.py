@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.process import BaseProcess
@@ -12,7 +13,7 @@ import torch_xla.distributed.xla_multiprocessing as xmp
 from spawnsafe._child.xla import load_xla_process, run_device
 from spawnsafe._ipc.protocol import RankFailure, Stage, Status
 from spawnsafe._ipc.status_dir import StatusDir
-from spawnsafe._parent import diagnosis, errors
+from spawnsafe._parent import diagnosis, errors, start
 from spawnsafe._parent.supervisor import Supervisor
 from spawnsafe._platform import system
 from spawnsafe._upstream import xla_internals
@@ -103,6 +104,23 @@ class XlaSupervisor(Supervisor):
         ordinals = _ordinals(self.status, process)
         ranks = f" (ordinal{'s' * (len(ordinals) > 1)} {', '.join(map(str, ordinals))})" if ordinals else ""
         return f"XLA process {process}{ranks} {diagnosis.ending(code)}"
+
+
+def count_processes() -> int:
+    """Return how many processes `xmp.spawn` would start, by calling it and stopping it before the first one."""
+    sizes = []
+
+    def stop(process: BaseProcess) -> None:
+        sizes.append(xla_internals.pool_size(process))
+        raise _Counted
+
+    with start.temporary_start_method("fork", stop) as method, contextlib.suppress(_Counted):
+        xmp.spawn(run_device, start_method=method)
+    return sizes[0]
+
+
+class _Counted(Exception):
+    """Ends the call of `xmp.spawn` that `count_processes` makes."""
 
 
 def _ordinals(status: StatusDir, process: int) -> list[int]:

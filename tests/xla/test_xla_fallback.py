@@ -46,3 +46,32 @@ def test_the_fallback_forks_when_it_is_safe_and_only_then(ordinals, programs):
                 spawnsafe.xla.spawn(train, args)
             assert not written.any()
     """)
+
+
+def test_the_script_is_imported_once_for_each_process_and_its_seed_holds(two_chips, programs):
+    outcome = programs.script("""
+        import multiprocessing, os, threading
+        import chips, psutil, spawnsafe, torch
+
+        torch.manual_seed(7)
+        os.write(1, b"imported\\n")
+
+        def train(ordinal, numbers, barrier):
+            barrier.wait(60)
+            return torch.initial_seed()
+
+        if __name__ == "__main__":
+            torch.manual_seed(1)
+            args = ((n for n in range(3)), multiprocessing.get_context("spawn").Barrier(2))
+            assert spawnsafe.xla.run(train, args) == {0: 7, 1: 7}
+
+            # Counting has no upper limit, and it leaves nothing that the fork would inherit.
+            from spawnsafe._parent.xla_supervisor import count_processes
+
+            os.environ["TEST_CHIPS"] = "32"
+            this = psutil.Process()
+            children, threads, descriptors = this.children(), threading.enumerate(), this.num_fds()
+            assert count_processes() == 32
+            assert (this.children(), threading.enumerate()) == (children, threads) and this.num_fds() <= descriptors
+    """)
+    assert outcome.out.count("imported") == 1 + len(two_chips)
