@@ -9,8 +9,9 @@ from __future__ import annotations
 import typing as _typing
 import warnings as _warnings
 
-from spawnsafe._pickling.gc_pause import gc_paused as _gc_paused
-from spawnsafe._report.report import Finding, PreflightError, Report, SpawnSafeWarning
+from spawnsafe._base.gc_pause import gc_paused as _gc_paused
+from spawnsafe._report.finding import Finding
+from spawnsafe._report.report import PreflightError, Report, SpawnSafeWarning
 
 if _typing.TYPE_CHECKING:
     import os
@@ -21,7 +22,7 @@ if _typing.TYPE_CHECKING:
     from torch.multiprocessing.spawn import ProcessContext
     from typing_extensions import Unpack
 
-    from spawnsafe._options import Keywords
+    from spawnsafe._base.options import Keywords
 
     P = ParamSpec("P")
     T = TypeVar("T")
@@ -123,7 +124,7 @@ def get_context(*, warm: bool = True, inherit: bool | str | Iterable[str] = True
     with _gc_paused():
         from spawnsafe._parent import context, workers
 
-    workers.read_options(warm, inherit)  # a bad value is an error here, and not at the first start
+    workers.worker_options(warm, inherit)  # a bad value is an error here, and not at the first start
     return context.Context(warm, inherit)
 
 
@@ -167,9 +168,9 @@ def save(obj: object, f: str | os.PathLike[str] | IO[bytes]) -> None:
 
     A path is replaced only once the new file is whole. If nothing needs converting, the file is torch's own.
     """
-    from spawnsafe import _checkpoint
+    from spawnsafe._saving import checkpoint
 
-    _checkpoint.save(obj, f)
+    checkpoint.save(obj, f)
 
 
 def install() -> None:

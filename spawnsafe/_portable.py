@@ -11,10 +11,11 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Destination, Reduction, labelled, then
-from spawnsafe._pickling.main_script import reimportable
+from spawnsafe._pickling.converter import Reduction, labelled, then
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.main_script import reimportable
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
 from spawnsafe._report.report import warn
 from spawnsafe._upstream import mp_internals

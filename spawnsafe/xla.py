@@ -10,7 +10,7 @@ if _typing.TYPE_CHECKING:
 
     from typing_extensions import Unpack
 
-    from spawnsafe._options import Keywords
+    from spawnsafe._base.options import Keywords
 
     T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import spawnsafe
-from spawnsafe import _options
+from spawnsafe._base.options import Options, read_options
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +14,7 @@ def no_variables(monkeypatch):
 
 
 def test_the_defaults():
-    assert _options.read({}) == _options.Options(
+    assert read_options({}) == Options(
         may_fork=True, warm=False, grace_period=30, timeout=None, log_dir=None, verbose=False, check_into=None
     )
 
@@ -36,20 +36,20 @@ def test_the_defaults():
 )
 def test_variables_in_any_case_and_with_stray_spaces(monkeypatch, variable, text, field, value):
     monkeypatch.setenv(f"SPAWNSAFE_{variable}", text)
-    assert getattr(_options.read({}), field) == value
+    assert getattr(read_options({}), field) == value
 
 
 def test_a_keyword_beats_its_variable_even_when_it_is_false_or_zero(monkeypatch):
     for name, value in {"FORK": "nonsense", "WARM": "1", "GRACE_PERIOD": "9"}.items():
         monkeypatch.setenv(f"SPAWNSAFE_{name}", value)
-    options = _options.read({"fork": "never", "warm": False, "grace_period": 0})
+    options = read_options({"fork": "never", "warm": False, "grace_period": 0})
     assert (options.may_fork, options.warm, options.grace_period) == (False, False, 0)
-    assert _options.read({"fork": "safe", "warm": None}).warm
+    assert read_options({"fork": "safe", "warm": None}).warm
 
 
 def test_log_dir_is_fixed_before_a_rank_can_change_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert _options.read({"log_dir": "logs"}).log_dir == os.path.join(os.getcwd(), "logs")
+    assert read_options({"log_dir": "logs"}).log_dir == os.path.join(os.getcwd(), "logs")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_launch_names_a_bad_keyword(keyword, value):
 )
 def test_inherit_is_a_switch_or_names_packages(monkeypatch, text, keyword, expected):
     monkeypatch.setenv("SPAWNSAFE_INHERIT", text)
-    inherit = _options.read({"inherit": keyword}).inherit
+    inherit = read_options({"inherit": keyword}).inherit
     assert (inherit.on, inherit.packages) == expected
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from multiprocessing import spawn
 
 from spawnsafe import _rebuild
+from spawnsafe._base.gc_pause import gc_paused
+from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._child import ddp
-from spawnsafe._import_hooks import ImportHook
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
-from spawnsafe._pickling.gc_pause import gc_paused
 from spawnsafe._upstream import mp_internals
 
 # What a warm start has put off until the child has its own variables.

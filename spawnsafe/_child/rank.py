@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from spawnsafe._base.tracebacks import drop_own_frames
 from spawnsafe._child import failure, process_group
 from spawnsafe._child.bootstrap import bootstrap
 from spawnsafe._ipc.output import RankOutput
@@ -16,7 +17,6 @@ from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, Job, RankConfig, St
 from spawnsafe._ipc.status_dir import StatusDir
 from spawnsafe._platform import system
 from spawnsafe._report import errors
-from spawnsafe._tracebacks import drop_own_frames
 
 # Kept open, and closed for the report of a rank that has used up all the others.
 _SPARE_DESCRIPTORS = 4

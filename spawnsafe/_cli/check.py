@@ -9,8 +9,8 @@ import subprocess
 import sys
 import tempfile
 
+from spawnsafe._base.options import CHECK_VARIABLE
 from spawnsafe._ipc import check_file
-from spawnsafe._options import CHECK_VARIABLE
 from spawnsafe._parent import diagnosis
 from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import spawnsafe
-from spawnsafe import _options
+from spawnsafe._base.options import read_options
 from spawnsafe._platform import system
 from spawnsafe._report import text
 
@@ -82,7 +82,7 @@ def _opt_in() -> Iterator[Line]:
     else:
         yield Line("start-up hook", "not active, so SPAWNSAFE=1 does nothing", HOOK_FIX, fatal=True)
     try:
-        _options.read({})
+        read_options({})
     except ValueError as error:
         yield Line("settings", str(error), "Correct or unset the variable.", fatal=True)
 

@@ -26,11 +26,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from spawnsafe._base.inspection import closure_variables, instance_dict, namespace_of, native_base
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.inspection import closure_variables, instance_dict, namespace_of, native_base
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
-from spawnsafe._pickling.receiver_imports import resolves
 from spawnsafe._pickling.reducers import files, processes, threads
+from spawnsafe._project.receiver_imports import resolves
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import python_internals
 

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from spawnsafe._fork import gate, process
 from spawnsafe._ipc import limits
 from spawnsafe._ipc.protocol import Job
-from spawnsafe._pickling.converter import Destination, labelled
+from spawnsafe._pickling.converter import labelled
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer, Payload
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import paths
-from spawnsafe._report.report import Finding, Report
+from spawnsafe._report.finding import Finding
+from spawnsafe._report.report import Report
 
 # Forking would meet these too.
 _NOT_CURED_BY_FORK = ("shared-memory", "open-files", "start-failed")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from spawnsafe import _options
+from spawnsafe._base.options import Inherit, pass_on
 from spawnsafe._fork import import_state
 from spawnsafe._fork.child import close_own_files, reseed
 from spawnsafe._platform import linux, signal_handlers
@@ -22,7 +22,7 @@ class Fallback:
     """What the ranks of the fork fallback need in order to behave as spawned ones."""
 
     shared_tensors: list[Any]
-    inherit: _options.Inherit
+    inherit: Inherit
     # By rank. There are none if importing the script can't have set anything.
     import_states: dict[int, import_state.ImportState]
     # `random` reseeds itself in a forked child, and with `inherit` a rank continues the parent's stream.
@@ -33,7 +33,7 @@ class Fallback:
         gc.freeze()  # from here on the collector lists only this process's own objects
         python_internals.forget_exit_handlers()
         python_internals.disown_finalizers()
-        _options.pass_on(self.inherit)
+        pass_on(self.inherit)
         outside_inference_mode = _leave_blocks()
         self._set_state(self.import_states.get(index))
         for tensor in self.shared_tensors:

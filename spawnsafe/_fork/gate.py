@@ -8,8 +8,8 @@ from typing import Any
 from spawnsafe._fork import arguments, descriptors, process
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._report import findings
+from spawnsafe._report.finding import Finding
 from spawnsafe._report.findings import RawFinding
-from spawnsafe._report.report import Finding
 
 _DESCRIPTORS_SHOWN = 3
 

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.inspection import instance_dict
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._base.inspection import instance_dict
 from spawnsafe._platform import signal_handlers
+from spawnsafe._project.modules import Project, unwrap_descriptor
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._state import fields, settings
 from spawnsafe._state.discovery import generator_types, state_of_module
-from spawnsafe._state.project import Project, unwrap_descriptor
 
 # How far below a module's global a random generator is looked for, and in containers of what size.
 _MOST_DEPTH, _MOST_ITEMS = 3, 200

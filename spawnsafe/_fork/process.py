@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from spawnsafe._fork import openblas
 from spawnsafe._platform import linux
 from spawnsafe._report import text
-from spawnsafe._report.report import Finding
+from spawnsafe._report.finding import Finding
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals, xla_internals
 
 _CUDA_NOT_INITIALIZED = 3

@@ -8,7 +8,7 @@ from gin import config
 
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call
-from spawnsafe._pickling.receiver_imports import resolves
+from spawnsafe._project.receiver_imports import resolves
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._state import providers
 

@@ -16,7 +16,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._import_hooks import ImportHook
+from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._ipc import output
 
 # Endless output holds its rank up, as it would in a terminal, and leaves the notebook time to keep up.

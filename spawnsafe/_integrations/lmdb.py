@@ -17,9 +17,10 @@ from typing import Any
 
 import lmdb
 
+from spawnsafe._base.inspection import namespace_of
 from spawnsafe._pickling import registry, reopening
-from spawnsafe._pickling.converter import Call, Converter, Destination, Unsendable
-from spawnsafe._pickling.inspection import namespace_of
+from spawnsafe._pickling.converter import Call, Converter, Unsendable
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._platform.open_files import read_memory
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)

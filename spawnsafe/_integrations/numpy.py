@@ -22,7 +22,7 @@ def _array(array: Any, converter: Converter) -> Reduction:
     if reopening.user_pickles(type(array), numpy.ndarray, converter):
         return NotImplemented
     is_writable = owner is not None and owner.mode in ("r+", "w+") and array.flags.writeable
-    is_shared = is_writable and converter.to_inheriting_ranks
+    is_shared = is_writable and converter.start.has_parents_state
     # Where the array can't be mapped, pickle copies it.
     with contextlib.suppress(OSError, Unsendable):
         if (is_shared or _keeps_its_layout(array)) and (call := _map_again(array, memory, owner, is_shared, converter)):

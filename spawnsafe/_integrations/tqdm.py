@@ -6,9 +6,9 @@ from typing import Any
 
 import tqdm
 
+from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Converter, Reduction, then
-from spawnsafe._pickling.inspection import pickles_itself
 
 # What draws the bar in the parent: a stream and a line on its screen, or the widgets of a notebook.
 _DRAWING = ("fp", "sp", "pos", "gui", "container", "disp", "displayed")

@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import instance_dict, namespace_of
 from spawnsafe._pickling.converter import Call
-from spawnsafe._pickling.inspection import instance_dict, namespace_of
 from spawnsafe._state import providers
 
 

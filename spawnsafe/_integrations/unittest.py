@@ -7,9 +7,9 @@ import unittest
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Converter, Reduction, then
-from spawnsafe._pickling.inspection import pickles_itself
 
 # Without an outcome, a failed assertion is raised, also inside `subTest`. The clean-ups are the parent's to run.
 _RUNNER = re.compile(r"_outcome|_subtest|_asyncio[A-Z]\w+")

@@ -7,7 +7,7 @@ import pickle
 from pathlib import Path
 from typing import NoReturn
 
-from spawnsafe._options import CHECK_VARIABLE
+from spawnsafe._base.options import CHECK_VARIABLE
 from spawnsafe._report.report import Report
 
 

@@ -6,11 +6,11 @@ import mmap
 import shutil
 from typing import Any
 
-from spawnsafe._pickling.inspection import is_storage
+from spawnsafe._base.inspection import is_storage
 from spawnsafe._pickling.pack import Payload
 from spawnsafe._platform import system
 from spawnsafe._report import sizes, text
-from spawnsafe._report.report import Finding
+from spawnsafe._report.finding import Finding
 from spawnsafe._upstream import torch_internals
 
 # Of buffers and storages that share a block of memory: what torch gives its own, for vector instructions.

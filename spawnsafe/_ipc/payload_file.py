@@ -13,11 +13,11 @@ from collections.abc import Callable
 from multiprocessing import reduction
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+from spawnsafe._base.inspection import is_storage
 from spawnsafe._ipc import shared_memory
 from spawnsafe._ipc.limits import ALIGNMENT
 from spawnsafe._pickling import load, tolerant_load
 from spawnsafe._pickling.converter import Call
-from spawnsafe._pickling.inspection import is_storage
 from spawnsafe._platform import system
 from spawnsafe._upstream import device_internals, torch_internals
 

@@ -14,11 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from spawnsafe._ipc import payload_file
-from spawnsafe._pickling.converter import Destination, labelled
+from spawnsafe._pickling.converter import labelled
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
-from spawnsafe._report.report import Finding, PreflightError
+from spawnsafe._report.finding import Finding
+from spawnsafe._report.report import PreflightError
 from spawnsafe._upstream import device_internals
 
 _LENGTH_BYTES = 8

@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Iterator
 
-from spawnsafe._import_hooks import ImportHook
+from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._optin import patches
 
 _in_force: patches.Patches | None = None

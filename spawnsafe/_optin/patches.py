@@ -13,9 +13,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from spawnsafe._pickling.inspection import namespace_of
+from spawnsafe._base.inspection import namespace_of
+from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._report.report import Report, SpawnSafeWarning
-from spawnsafe._tracebacks import short_traceback
 from spawnsafe._upstream import torch_internals, xla_internals
 
 # What has been called unrecognised. It is in the environment so that the ranks don't say it again.
@@ -146,21 +146,27 @@ def _patch_torch_save(patches: Patches, module: types.ModuleType) -> None:
 
 
 def _save(stock: Any, /, obj: object, f: Any, **options: Any) -> None:
-    from spawnsafe import _checkpoint
+    from spawnsafe._saving import checkpoint
 
     if "pickle_module" in options:
         return stock(obj, f, **options)
-    return _checkpoint.save_or_rescue(stock, obj, f, options)
+    return checkpoint.save_or_rescue(stock, obj, f, options)
 
 
 def _patch_process_starts(patches: Patches, module: types.ModuleType) -> None:
     from spawnsafe._parent import multiprocessing_patches
 
-    if not multiprocessing_patches.is_installed():  # a rank has them without the opt-in, and keeps them
+    if not multiprocessing_patches.is_patched():  # a rank has them without the opt-in, and keeps them
         patches.undo_steps.append(multiprocessing_patches.uninstall)
     patches.undo_steps.append(functools.partial(setattr, multiprocessing_patches, "inherited_setup", None))
-    multiprocessing_patches.install()
+    multiprocessing_patches.install(_start_worker)
     multiprocessing_patches.inherited_setup = patches.child_setup
+
+
+def _start_worker(*args: Any) -> Any:
+    from spawnsafe._parent import workers  # few programs that import multiprocessing start a process
+
+    return workers.start_stock_worker(*args)
 
 
 def _integration(name: str) -> Callable[[Patches, types.ModuleType], None]:

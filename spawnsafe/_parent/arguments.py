@@ -10,10 +10,10 @@ import types
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from spawnsafe import _options
+from spawnsafe._base import options
+from spawnsafe._base.inspection import definer
 from spawnsafe._ipc.protocol import Job
 from spawnsafe._parent.errors import WrongCall
-from spawnsafe._pickling.inspection import definer
 
 
 def job(launcher: str, fn: Any, args: Any, kwargs: Any) -> Job:
@@ -71,13 +71,13 @@ def refuse_unknown_keywords(launcher: str, given: Mapping[str, Any], passed_on: 
     """Raise for a keyword that is no option. `passed_on` are those that the real launcher takes."""
     import difflib
 
-    known = [*_options.Keywords.__annotations__, *passed_on]
+    known = [*options.Keywords.__annotations__, *passed_on]
     for name in given.keys() - known:
         close = difflib.get_close_matches(name, [*known, "args", "nprocs"], n=1)
         hint = f"Did you mean {close[0]}=? " if close else ""
         raise TypeError(
             f"{launcher}() got an unexpected keyword argument {name!r}. {hint}The options are "
-            f"{', '.join(_options.Keywords.__annotations__)}. Keyword arguments for fn go in kwargs:\n"
+            f"{', '.join(options.Keywords.__annotations__)}. Keyword arguments for fn go in kwargs:\n"
             f"    spawnsafe.{launcher}(fn, kwargs={{{name!r}: value}})"
         )
 

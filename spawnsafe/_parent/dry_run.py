@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
+from spawnsafe._base.options import Options
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.protocol import Stage, Status
-from spawnsafe._options import Options
 from spawnsafe._parent import diagnosis, preflight, workers
 from spawnsafe._parent.torch_supervisor import TorchSupervisor
-from spawnsafe._pickling.converter import Destination
-from spawnsafe._pickling.main_script import reimportable
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer, Payload
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.main_script import reimportable
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import errors, findings
-from spawnsafe._report.report import Finding, Report
+from spawnsafe._report.finding import Finding
+from spawnsafe._report.report import Report
 from spawnsafe._state.findings import named
 from spawnsafe._state.left_behind import ChildState
 

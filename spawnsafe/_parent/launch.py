@@ -17,20 +17,20 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from spawnsafe import _options
+from spawnsafe._base.options import Inherit, Options, read_inherit, read_options
 from spawnsafe._ipc import check_file, shared_memory
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import GROUP_VARIABLES, ChildConfig, ForkConfig, GroupConfig, Job, Stage
-from spawnsafe._options import Inherit, Options
 from spawnsafe._parent import errors, preflight, unjoined, workers
 from spawnsafe._parent.supervisor import Supervisor
-from spawnsafe._pickling.main_script import Script, reimportable
 from spawnsafe._pickling.pack import Packer
 from spawnsafe._pickling.registry import INTEGRATION_NOTES
 from spawnsafe._platform import system
+from spawnsafe._project.main_script import Script, reimportable
 from spawnsafe._report import findings
-from spawnsafe._report.report import Finding, Report, warn
+from spawnsafe._report.finding import Finding
+from spawnsafe._report.report import Report, warn
 from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
@@ -42,10 +42,10 @@ if TYPE_CHECKING:
 in_place_of_fork: ContextVar[bool] = ContextVar("in_place_of_fork", default=False)
 
 
-def read_options(keywords: Any) -> Options:
-    if in_place_of_fork.get() and not _options.read_inherit():
+def launch_options(keywords: Any) -> Options:
+    if in_place_of_fork.get() and not read_inherit():
         keywords = {**keywords, "inherit": True}
-    return _options.read(keywords)
+    return read_options(keywords)
 
 
 @dataclass

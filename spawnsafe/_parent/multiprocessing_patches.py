@@ -13,29 +13,31 @@ from typing import TYPE_CHECKING, Any
 from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
+    from spawnsafe._ipc.process_stub import Popen
     from spawnsafe._pickling.pack import Payload
-    from spawnsafe._pickling.receiver_imports import ReceiverImports
+    from spawnsafe._project.receiver_imports import ReceiverImports
     from spawnsafe._upstream.python_internals import Channel
 
 _originals: dict[tuple[type, str], Any] = {}
 # What this process's spawned children can find by name, once it has any.
 children: ReceiverImports | None = None
-# What a child runs in place of `install`, to be set up as this process is. The opt-in puts its own `install` here.
+# What a child runs to be set up as this process is, if that takes more than these patches. The opt-in sets it.
 inherited_setup: Callable[[], None] | None = None
 
 
-def is_installed() -> bool:
+def is_patched() -> bool:
     return bool(_originals)
 
 
-def install() -> None:
-    if is_installed():
+def install(start: Callable[[Any, Popen, str], Any]) -> None:
+    """Make the patches. `start(process, popen, method)` starts each child that is not forked."""
+    if is_patched():
         return
     for method, cls in mp_internals.pickling_process_types().items():
         _replace(
             cls,
             mp_internals.POPEN_HOOK,
-            staticmethod(functools.partial(_start, mp_internals.stock_popen(method), method)),
+            staticmethod(functools.partial(_start, start, mp_internals.stock_popen(method), method)),
         )
     _replace(reduction.ForkingPickler, "dumps", classmethod(_dumps))
 
@@ -51,12 +53,10 @@ def _replace(owner: type, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
-def _start(popen: Callable[[Any], Any], method: str, process: Any) -> Any:
+def _start(start: Callable[..., Any], popen: Popen, method: str, process: Any) -> Any:
     if isinstance(process, mp_internals.ProcessStub):  # we have packed this one already
         return popen(process)
-    from spawnsafe._parent import workers
-
-    return workers.start_worker(process, popen, method, workers.read_options())
+    return start(process, popen, method)
 
 
 def _dumps(cls: type, obj: Any, protocol: int | None = None) -> memoryview:

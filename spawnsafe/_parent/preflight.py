@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from spawnsafe._base.gc_pause import gc_paused
+from spawnsafe._base.options import Options
 from spawnsafe._ipc import limits
 from spawnsafe._ipc.protocol import Job
-from spawnsafe._options import Options
-from spawnsafe._pickling.converter import Destination, labelled
-from spawnsafe._pickling.gc_pause import gc_paused
-from spawnsafe._pickling.main_script import Script
+from spawnsafe._pickling.converter import labelled
+from spawnsafe._pickling.destination import Destination, Start
 from spawnsafe._pickling.pack import Packer, Payload
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.main_script import Script
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report
 
@@ -37,7 +38,7 @@ def with_state(packer: Packer, options: Options, to_ranks: bool, copies_tensors:
         from spawnsafe._state.snapshot import Snapshot
 
         packer.snapshot = Snapshot(options.inherit, to_ranks, copies_tensors)
-    packer.to_inheriting_ranks = to_ranks and bool(options.inherit)
+    packer.start = Start("inherit is on", to_ranks, copies_tensors, options.inherit.packages)
     return packer
 
 

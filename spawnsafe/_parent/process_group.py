@@ -8,9 +8,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from spawnsafe import _plugins
 from spawnsafe._child.process_group import ADDRESS
 from spawnsafe._ipc.protocol import GroupConfig
+from spawnsafe._pickling import plugins
 from spawnsafe._upstream import device_internals
 
 # Device types whose runtime binds each process to a device by LOCAL_RANK, and refuses `set_device`.
@@ -37,7 +37,7 @@ def plan(backend: object, nprocs: int) -> GroupConfig | None:
             f'{"is" if count == 1 else "are"} visible. Start fewer ranks, or run on the CPU with backend="gloo".'
         )
     if device_type is not None:
-        _plugins.activate(f"torch_{device_type}")  # how the packages of out-of-tree devices are named
+        plugins.activate(f"torch_{device_type}")  # how the packages of out-of-tree devices are named
     selected = None if device_type in bound_by_variables else device_type
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1

@@ -40,7 +40,7 @@ class ProcessTree:
             return
         platform = Path(system.__file__).parent
         path = [*map(os.path.abspath, sys.path), platform.parents[1]]  # an editable install is not on the path
-        arguments = [platform, os.getpid(), self._folder, self._started, self._grace_period, *path]
+        arguments = [platform, __name__, os.getpid(), self._folder, self._started, self._grace_period, *path]
         with contextlib.suppress(OSError):
             self._watchdog = subprocess.Popen(
                 [spawn.get_executable(), "-S", "-c", _WATCHDOG, *map(str, arguments)],

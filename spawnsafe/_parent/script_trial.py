@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from spawnsafe._pickling import main_guard
-from spawnsafe._pickling.main_script import Script, reimportable
 from spawnsafe._platform import system
+from spawnsafe._project import main_guard
+from spawnsafe._project.main_script import Script, reimportable
 
 _is_importable: dict[str, bool] = {}  # by the script's path
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from spawnsafe._base.options import Options
 from spawnsafe._child.rank import Rank
 from spawnsafe._ipc import results
 from spawnsafe._ipc.output import OutputPipes
@@ -23,7 +24,6 @@ from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, RankConfig, RankFailure, Status
 from spawnsafe._ipc.status_dir import StatusDir
-from spawnsafe._options import Options
 from spawnsafe._parent import diagnosis, errors, process_group, start
 from spawnsafe._parent.monitor import Monitor
 from spawnsafe._parent.process_tree import ProcessTree

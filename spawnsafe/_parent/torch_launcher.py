@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext
 
+from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._parent import arguments, process_group
-from spawnsafe._parent.launch import Launch, read_options
+from spawnsafe._parent.launch import Launch, launch_options
 from spawnsafe._parent.torch_supervisor import TorchSupervisor
 from spawnsafe._report.report import Report
-from spawnsafe._tracebacks import short_traceback
 from spawnsafe._upstream import torch_internals
 
 
@@ -54,7 +54,7 @@ def _prepare(
     """Check a call of the launcher `name`. Return None if there are no ranks: torch then looks at nothing else."""
     newer = list(inspect.signature(torch_internals.torch_launcher().start_processes).parameters)[6:]
     arguments.refuse_unknown_keywords(name, keywords, newer)
-    options = read_options(keywords)
+    options = launch_options(keywords)
     start_method = arguments.start_method(start_method)
     if not (nprocs := arguments.process_count(nprocs)):
         return None

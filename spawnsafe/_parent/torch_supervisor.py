@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.multiprocessing.spawn import ProcessContext
 
+from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._child.rank import load_torch_rank, run_torch_rank
 from spawnsafe._ipc.protocol import RankFailure, Stage, Status
 from spawnsafe._parent import errors, unjoined
@@ -14,7 +15,6 @@ from spawnsafe._parent.supervisor import Supervisor
 from spawnsafe._platform import system
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
-from spawnsafe._tracebacks import short_traceback
 from spawnsafe._upstream import torch_internals
 
 _torch_log = logging.getLogger("torch.multiprocessing.spawn")

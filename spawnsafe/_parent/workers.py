@@ -11,20 +11,19 @@ from collections.abc import Callable
 from multiprocessing import queues
 from typing import Any
 
-from spawnsafe import _options
+from spawnsafe._base.gc_pause import gc_paused
+from spawnsafe._base.options import Options, read_options
+from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._child import worker
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen, spawn_child
 from spawnsafe._ipc.protocol import ChildConfig
-from spawnsafe._options import Options
 from spawnsafe._parent import multiprocessing_patches, preflight, script_trial
 from spawnsafe._pickling.converter import Call
-from spawnsafe._pickling.gc_pause import gc_paused
 from spawnsafe._pickling.pack import Packer
 from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._report import findings
 from spawnsafe._report.report import warn
-from spawnsafe._tracebacks import short_traceback
 from spawnsafe._upstream import mp_internals
 
 _LOADER_PARAMETERS = {"index_queue", "data_queue", "worker_id", "num_workers"}
@@ -33,10 +32,10 @@ _PER_WORKER = {"index_queue", "worker_id", "worker_state"}  # the last is torchd
 _STARTER = "_spawnsafe_starter"
 
 
-def read_options(warm: Any = None, inherit: Any = None) -> Options:
+def worker_options(warm: Any = None, inherit: Any = None) -> Options:
     """Read the options of a plain start. A bad value of a variable that only launches use does no harm here."""
     keywords: Any = {"warm": warm, "inherit": inherit, "fork": "never", "grace_period": 0, "log": "off"}
-    return _options.read(keywords, for_workers=True)
+    return read_options(keywords, for_workers=True)
 
 
 @short_traceback
@@ -64,7 +63,17 @@ def child_config(file: PayloadFile, packer: Packer) -> ChildConfig:
 
 def child_setup() -> Callable[[], None]:
     """Return the function that gives a child this process's patches."""
-    return multiprocessing_patches.inherited_setup or multiprocessing_patches.install
+    return multiprocessing_patches.inherited_setup or patch_multiprocessing
+
+
+def patch_multiprocessing() -> None:
+    """Give the conversions to this process's plain starts and messages."""
+    multiprocessing_patches.install(start_stock_worker)
+
+
+def start_stock_worker(process: Any, popen: Popen, method: str) -> Any:
+    """Start a Process of one of multiprocessing's own contexts."""
+    return start_worker(process, popen, method, worker_options())
 
 
 class _Starter(contextlib.ExitStack):

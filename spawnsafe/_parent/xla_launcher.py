@@ -7,13 +7,13 @@ import pickle
 import types
 from typing import Any
 
+from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._ipc import check_file
 from spawnsafe._ipc.protocol import Job
 from spawnsafe._parent import arguments
-from spawnsafe._parent.launch import Launch, read_options
+from spawnsafe._parent.launch import Launch, launch_options
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report
-from spawnsafe._tracebacks import short_traceback
 from spawnsafe._upstream import xla_internals
 
 # torch_xla decides the number of processes. The check of open files assumes the most chips that a host has.
@@ -37,7 +37,7 @@ def run(name: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywords:
     arguments.refuse_unknown_keywords(name, keywords)
     if keywords.get("backend") is not None:
         raise TypeError(f'{name}() takes no backend. In fn, call init_process_group("xla", init_method="xla://").')
-    options = read_options(keywords)
+    options = launch_options(keywords)
     job = arguments.job(name, fn, args, keywords.get("kwargs"))
     job = job._replace(args=tuple(job.args))  # as torch_xla does, so any iterable will do
     results = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import enum
 import io
 import pickle
 import sys
@@ -12,9 +11,10 @@ from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling import load
+from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._pickling.reachable import ReachableCode
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
 
 # What multiprocessing uses before Python 3.14. Only arrays differ under 5, and their reducer allows for that.
@@ -65,31 +65,6 @@ class Unsendable(pickle.PicklingError):
 Conversion = Callable[[Any, "Converter"], Reduction]
 
 
-class Destination(enum.Enum):
-    """Who will load the pickle."""
-
-    CHILD = enum.auto()  # a process that is being started
-    FORKED_CHILD = enum.auto()  # a fork of this process, which still gets a copy of the objects
-    PARENT = enum.auto()  # the reader of a result or an exception, after the sender has gone
-    MESSAGE = enum.auto()  # the other end of a queue or a pipe
-    NESTED = enum.auto()  # a child that stock multiprocessing is starting; our pickle is inside its pickle
-    BYTES = enum.auto()  # an unknown reader of a plain pickle
-    FILE = enum.auto()  # the reader of a checkpoint
-
-    @property
-    def is_child(self) -> bool:
-        return self in (Destination.CHILD, Destination.FORKED_CHILD)
-
-    @property
-    def has_attachments(self) -> bool:
-        """Whether spawnsafe does the loading, and so can hand things over beside the stream."""
-        return self.is_child or self is Destination.PARENT
-
-    @property
-    def outlives_process(self) -> bool:
-        return self in (Destination.BYTES, Destination.FILE)
-
-
 class Note(NamedTuple):
     """A conversion that was made, or something that the user should hear of."""
 
@@ -125,14 +100,12 @@ class Converter:
         receiver: ReceiverImports,
         find_conversion: Callable[[type, Converter], Conversion | None],
         travelling: set[int] | None = None,
-        to_inheriting_ranks: bool = False,
+        start: Start = TORCH_START,
         reductions: dict[Any, Any] | None = None,
     ) -> None:
-        self.destination, self.receiver = destination, receiver
+        self.destination, self.receiver, self.start = destination, receiver, start
         # What a user's `__reduce_ex__` is told. torch.save says 2.
         self.protocol = 2 if destination is Destination.FILE else PROTOCOL
-        # True for the ranks of a launch with `inherit`, and never for workers.
-        self.to_inheriting_ranks = to_inheriting_ranks
         # The answers of users' hooks, by the ids of the object and the hook. All passes over one graph share them.
         self.reductions = {} if reductions is None else reductions
         self.find_conversion = find_conversion

@@ -7,7 +7,7 @@ import pickle
 import types
 from typing import Any
 
-from spawnsafe._pickling.inspection import closure_variables, fields, has_user_hooks
+from spawnsafe._base.inspection import closure_variables, fields, has_user_hooks
 
 _LITERALS = (str, int, float, bool, type(None))
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from spawnsafe import _plugins
+from spawnsafe._pickling import plugins
 
 _HOSTS = ("IPython", "ipykernel")
 
@@ -10,4 +10,4 @@ _HOSTS = ("IPython", "ipykernel")
 def activate_hosts() -> None:
     for package in _HOSTS:
         if package in sys.modules:
-            _plugins.activate(package)
+            plugins.activate(package)

@@ -10,8 +10,8 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from spawnsafe._base.gc_pause import OLDEST, gc_paused
 from spawnsafe._pickling import tolerant_load
-from spawnsafe._pickling.gc_pause import OLDEST, gc_paused
 from spawnsafe._pickling.tolerant_load import Segments, StartAgain
 
 T = TypeVar("T")

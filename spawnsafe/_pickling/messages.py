@@ -17,14 +17,15 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import Call, Converter, Destination, Reduction, labelled
-from spawnsafe._pickling.inspection import is_storage
+from spawnsafe._base.inspection import is_storage
+from spawnsafe._pickling.converter import Call, Converter, Reduction, labelled
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Payload
 from spawnsafe._pickling.reachable import ReachableCode
-from spawnsafe._pickling.receiver_imports import ReceiverImports, resolves
 from spawnsafe._pickling.reducers import CODE_TYPES, find_code_conversion, inferred, modules
 from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._pickling.tracing_pickler import TracingPickler
+from spawnsafe._project.receiver_imports import ReceiverImports, resolves
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import python_internals
 from spawnsafe._upstream.python_internals import Channel

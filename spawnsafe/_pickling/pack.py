@@ -11,13 +11,14 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from spawnsafe._pickling.converter import PROTOCOL, Converter, Destination, Extra, Note, PersistentId
-from spawnsafe._pickling.gc_pause import gc_paused
+from spawnsafe._base.gc_pause import gc_paused
+from spawnsafe._pickling.converter import PROTOCOL, Converter, Extra, Note, PersistentId
+from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.load import Descriptor
 from spawnsafe._pickling.object_path import ObjectPath
-from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._pickling.reducers import find_conversion
 from spawnsafe._pickling.tracing_pickler import PickleFailure, TracingPickler
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
 
 # Before 3.12 only the recursion limit stands between the C pickler and the end of the stack.
@@ -176,7 +177,7 @@ class Packer:
     receiver: ReceiverImports
     with_extras: bool = True
     persistent_id: PersistentId | None = None
-    to_inheriting_ranks: bool = False
+    start: Start = TORCH_START
     reductions: dict[Any, Any] = field(default_factory=dict)
     snapshot: State | None = None
 
@@ -192,9 +193,7 @@ class Packer:
         return payload
 
     def new_payload(self, stream: io.BytesIO, travelling: set[int] | None = None) -> Payload:
-        converter = Converter(
-            self.destination, self.receiver, find_conversion, travelling, self.to_inheriting_ranks, self.reductions
-        )
+        converter = Converter(self.destination, self.receiver, find_conversion, travelling, self.start, self.reductions)
         return Payload(converter, stream, descriptors=converter.descriptors)
 
     def _try_names(self, refused: Payload) -> Payload:

@@ -9,10 +9,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._installed import is_installed
-from spawnsafe._pickling.inspection import globals_read, names_in, namespace_of
-from spawnsafe._pickling.main_script import Script
-from spawnsafe._pickling.receiver_imports import module_code
+from spawnsafe._base.inspection import globals_read, names_in, namespace_of
+from spawnsafe._project.main_script import Script
+from spawnsafe._project.origin import is_project
+from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream.python_internals import global_uses
 
@@ -82,9 +82,9 @@ class ReachableCode:
         """Yield the modules in use, and for a package that is not installed, its other modules too."""
         packages = {name.partition(".")[0] for name in self.modules} - {"torch", "spawnsafe", *MAIN_NAMES}
         packages -= sys.stdlib_module_names
-        for name, module in list(sys.modules.items()) if packages else ():
+        for name in list(sys.modules) if packages else ():
             if name.partition(".")[0] in packages:  # noqa: SIM102
-                if name in self.modules or not is_installed(str(namespace_of(module).get("__file__"))):
+                if name in self.modules or is_project(name):
                     yield name
 
     def _mention(self, names: set[str] | frozenset[str]) -> list[Any]:

@@ -7,10 +7,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from spawnsafe import _plugins
-from spawnsafe._pickling import hosts
+from spawnsafe._base.inspection import namespace_of
+from spawnsafe._pickling import hosts, plugins
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction
-from spawnsafe._pickling.inspection import namespace_of
 
 # The kinds of note that mean "only an integration made this object sendable".
 INTEGRATION_NOTES = ("reopened", "rebuilt")
@@ -38,7 +37,7 @@ _fork_rules: dict[type | str, _Entry] = {}
 def register(cls: type, reducer: Callable[[Any], Reduction], subclasses: bool = False) -> None:
     """Add a reducer that returns what `__reduce__` would."""
     # A plug-in is loaded late, and must not replace what the user registered before.
-    is_users = not _plugins.loading.get() and _package(cls) != "spawnsafe"
+    is_users = not plugins.loading.get() and _package(cls) != "spawnsafe"
     (_user_reducers if is_users else _plugin_reducers)[cls] = _Entry(reducer, subclasses)
 
 
@@ -82,12 +81,12 @@ def full_name(cls: Any) -> str:
 
 def _activate(cls: type) -> None:
     for base in cls.__mro__:
-        _plugins.activate(_package(base))
+        plugins.activate(_package(base))
     # A native class often names a private module or none at all: lmdb's Environment says "builtins".
-    for package in _plugins.supported_packages():
+    for package in plugins.supported_packages():
         exported = namespace_of(sys.modules.get(package))
         if any(exported.get(base.__name__) is base for base in cls.__mro__):
-            _plugins.activate(package)
+            plugins.activate(package)
 
 
 def _package(cls: type) -> str:

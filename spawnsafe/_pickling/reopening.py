@@ -13,9 +13,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import instance_dict
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, then
-from spawnsafe._pickling.inspection import instance_dict
 from spawnsafe._platform import open_files
 from spawnsafe._platform.open_files import OpenFile, OpenFiles
 from spawnsafe._upstream import mp_internals

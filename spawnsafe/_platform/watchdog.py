@@ -10,12 +10,12 @@ import signal
 import sys
 
 
-def main(parent: str, folder: str, started: str, grace_period: str, *path: str) -> None:
+def main(module: str, parent: str, folder: str, started: str, grace_period: str, *path: str) -> None:
+    """Wait for the parent to end, and then call `clean_up_after_parent` of the named module."""
     ranks = _read_until_parent_ends(int(parent))
     sys.path[:] = path
-    from spawnsafe._parent import process_tree
-
-    process_tree.clean_up_after_parent(folder, float(started), float(grace_period), ranks.decode().splitlines())
+    __import__(module)
+    sys.modules[module].clean_up_after_parent(folder, float(started), float(grace_period), ranks.decode().splitlines())
 
 
 def _read_until_parent_ends(parent: int) -> bytes:

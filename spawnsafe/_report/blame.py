@@ -6,10 +6,9 @@ import sys
 import types
 from multiprocessing.process import BaseProcess
 
-from spawnsafe._installed import is_installed
-from spawnsafe._pickling.inspection import namespace_of
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
 from spawnsafe._pickling.reopening import attributes_set_by
+from spawnsafe._project.origin import is_project
 from spawnsafe._report import paths
 
 _CONTAINERS = (dict, list, tuple, set, frozenset)
@@ -53,8 +52,4 @@ def _is_librarys_part(cls: type, step: ObjectPath) -> bool:
 def is_library(definition: object) -> bool:
     """Return whether a class or function belongs to Python or to an installed package, which users don't edit."""
     module = str(getattr(definition, "__module__", "builtins"))
-    if module.partition(".")[0] in (*sys.builtin_module_names, "spawnsafe", "torch"):
-        return True
-    file = str(namespace_of(sys.modules.get(module)).get("__file__") or "")
-    is_standard = module.partition(".")[0] in sys.stdlib_module_names and file.startswith(sys.base_prefix)
-    return is_installed(file) or is_standard or (not file and module in sys.modules and not module.endswith("main__"))
+    return module in sys.modules and not is_project(module)

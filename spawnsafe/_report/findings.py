@@ -7,14 +7,15 @@ import dataclasses
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
-from spawnsafe import _plugins
+from spawnsafe._base.tracebacks import drop_own_frames
+from spawnsafe._pickling import plugins
 from spawnsafe._pickling.converter import Unsendable
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.tracing_pickler import PickleFailure
 from spawnsafe._report import advice, blame, errors, fix_code, paths, sizes
-from spawnsafe._report.report import Finding, PreflightError, Report, preflight_error
-from spawnsafe._tracebacks import drop_own_frames
+from spawnsafe._report.finding import Finding
+from spawnsafe._report.report import PreflightError, Report, preflight_error
 
 # Paths need the tracing pickler, which is slow. A launch that will run pays for them only up to this size of stream.
 _LARGEST_TO_TRACE = 4 << 20
@@ -131,7 +132,7 @@ def group_findings(raw_findings: Iterable[RawFinding]) -> list[Finding]:
 
 
 def _warnings(payload: Payload) -> list[Finding]:
-    failed = [finding_without_path("plugin-failed", name, errors.detail(e)) for name, e in _plugins.failures.items()]
+    failed = [finding_without_path("plugin-failed", name, errors.detail(e)) for name, e in plugins.failures.items()]
     return _notes(payload, advice.WARNINGS) + left_out_in_packing(payload) + failed
 
 

@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from spawnsafe._pickling.inspection import instance_dict, pickles_itself
+from spawnsafe._base.inspection import instance_dict, pickles_itself
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
 from spawnsafe._report.blame import is_library
 

@@ -10,7 +10,7 @@ import types
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from spawnsafe._pickling.inspection import instance_dict
+from spawnsafe._base.inspection import instance_dict
 from spawnsafe._pickling.object_path import HEAD_STEPS, ObjectPath, StepKind
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import torch_internals

@@ -8,43 +8,16 @@ import functools
 import pickle
 import sys
 import warnings
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 from spawnsafe._report import text
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing worth knowing about one place. It never holds a value.
-
-    Many findings whose paths differ only in an index or key are folded into the first, with their `count`.
-    """
-
-    kind: str
-    path: str
-    type: str = ""
-    reason: str = ""
-    fix: str = ""
-    count: int = 1
-    size: int = 0
+from spawnsafe._report.finding import Finding, ReportFields
 
 
 @dataclass
-class Report:
+class Report(ReportFields):
     """Which way a launch goes, and why. True if the launch can run."""
-
-    way: Literal["spawn", "fork", "refused"] = "spawn"
-    culprits: list[Finding] = field(default_factory=list)
-    fork_blockers: list[Finding] = field(default_factory=list)
-    warnings: list[Finding] = field(default_factory=list)
-    conversions: list[Finding] = field(default_factory=list)
-    largest_copied: list[Finding] = field(default_factory=list)
-    largest_shared: list[Finding] = field(default_factory=list)
-    copied_bytes: int = 0
-    shared_bytes: int = 0
-    left_behind: list[Finding] = field(default_factory=list)
-    main: Literal["imported", "by value"] = "imported"
 
     def __post_init__(self) -> None:
         # What plain pickle raises for the culprits. Errors may hold values, so this is no field and is never copied.

@@ -7,12 +7,13 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from spawnsafe._pickling.inspection import is_storage
+from spawnsafe._base.inspection import is_storage
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._pickling.pack import Payload
 from spawnsafe._pickling.tracing_pickler import Part
 from spawnsafe._report import paths
-from spawnsafe._report.report import Finding, Report
+from spawnsafe._report.finding import Finding
+from spawnsafe._report.report import Report
 
 _SHOWN = 4
 

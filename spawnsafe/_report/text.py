@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from spawnsafe._report.report import Finding, Report
+from spawnsafe._report.finding import Finding, ReportFields
 
 # A section names at most this many places, shared out among its kinds.
 _PLACES = 20
@@ -17,10 +15,10 @@ _CODE_LINES = 6
 _BY_VALUE = "The ranks don't import the script: the code that they need from it is sent by value."
 
 
-def whole(report: Report) -> str:
+def whole(report: ReportFields) -> str:
     """Return what `print(report)` shows."""
     left_behind = _detailed("Left behind in the parent", [f for f in report.left_behind if f not in report.warnings])
-    if not report.ok:
+    if report.way == "refused":
         return _join([*_refusal(report), *_brief("Also", report.warnings), *left_behind, *_sizes(report)])
     head = _fallback(report) if report.culprits else [f"The launch can run, by {report.way}."]
     if report.main == "by value" and report.way == "spawn":
@@ -29,13 +27,13 @@ def whole(report: Report) -> str:
     return _join([*head, *_detailed("Take note", report.warnings), *left_behind, *converted, *_sizes(report)])
 
 
-def refusal(report: Report) -> str:
+def refusal(report: ReportFields) -> str:
     """Return the message of a PreflightError."""
     sizes = _sizes(report) if report.copied_bytes + report.shared_bytes >= _LARGE else []
     return _join([*_refusal(report), *sizes])
 
 
-def warning(report: Report) -> str:
+def warning(report: ReportFields) -> str:
     """Return the message of a SpawnSafeWarning."""
     head = _fallback(report) if report.culprits else []
     return _join([*head, *_detailed("Take note", report.warnings)]).lstrip("\n")
@@ -49,16 +47,16 @@ def size(count: float) -> str:
     return f"{count:.1f} GB"
 
 
-def _refusal(report: Report) -> list[str]:
+def _refusal(report: ReportFields) -> list[str]:
     culprits = _detailed(_cannot_travel(report), report.culprits)[1:]
     return [*culprits, *_detailed("Forking instead is ruled out", report.fork_blockers)]
 
 
-def _fallback(report: Report) -> list[str]:
+def _fallback(report: ReportFields) -> list[str]:
     return _detailed(f"The ranks are forked, because {_cannot_travel(report)}", report.culprits)[1:]
 
 
-def _cannot_travel(report: Report) -> str:
+def _cannot_travel(report: ReportFields) -> str:
     count = sum(finding.count for finding in report.culprits)
     return f"{count:,} object{'s' * (count != 1)} can't be sent"
 
@@ -116,7 +114,7 @@ def _places(findings: list[Finding], limit: int) -> Iterator[str]:
         yield f"  and {rest:,} more, {total:,} in all"
 
 
-def _sizes(report: Report) -> list[str]:
+def _sizes(report: ReportFields) -> list[str]:
     lines = []
     for title, total, parts in (
         ("Copied", report.copied_bytes, report.largest_copied),

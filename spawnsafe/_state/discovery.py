@@ -22,15 +22,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import definer, instance_dict, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call, Converter
-from spawnsafe._pickling.inspection import definer, instance_dict, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling.pack import NotInherited
 from spawnsafe._pickling.reducers.modules import globals_for
+from spawnsafe._project.modules import ATOMS, Project, is_dunder, source_of, unwrap_descriptor
 from spawnsafe._state import fields
 from spawnsafe._state.fields import Kind
 from spawnsafe._state.libraries import Libraries, Patch
-from spawnsafe._state.project import ATOMS, Project, is_dunder, source_of, unwrap_descriptor
 from spawnsafe._upstream import python_internals
 
 # Larger or deeper containers are filled in one step, by the C pickler.

@@ -19,9 +19,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.inspection import instance_dict, namespace_of, native_base, slots
+from spawnsafe._base.inspection import instance_dict, namespace_of, native_base, slots
 from spawnsafe._pickling.tolerant_load import StartAgain
-from spawnsafe._state.project import is_dunder, is_own_globals, unwrap_descriptor
+from spawnsafe._project.modules import is_dunder, unwrap_descriptor
+from spawnsafe._project.origin import is_project
 
 # A field is an item of a dictionary (a module's globals too), an attribute, or a variable in a function's closure.
 Kind = Literal["item", "attribute", "cell"]
@@ -210,7 +211,7 @@ def _is_from_library(found: object, place: Place) -> bool:
     holders = [names for names in map(namespace_of, list(sys.modules.values())) if names.get(key) is found]
     imported = [names for names in map(namespace_of, owner.values()) if names]
     holders += [names for names in imported if id(found) in map(id, names.values())]
-    return is_own_globals(owner) and not all(map(is_own_globals, holders))
+    return is_project(owner) and not all(map(is_project, holders))
 
 
 # --- Values that the child's import may have made better than a copy would be ---

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from spawnsafe._pickling.pack import NotInherited
+from spawnsafe._project.origin import is_project
 from spawnsafe._report import paths
-from spawnsafe._report.report import Finding
+from spawnsafe._report.finding import Finding
 from spawnsafe._state import settings
-from spawnsafe._state.project import is_own_globals
 from spawnsafe._upstream import mp_internals
 
 SWITCH = "inherit=True, or SPAWNSAFE_INHERIT=1"
@@ -43,7 +43,7 @@ def named(kind: str, names: Iterable[str]) -> list[Finding]:
 
 def lost_settings() -> list[Finding]:
     """Return the warnings for a launch without `inherit` whose ranks don't import the script."""
-    if not is_own_globals(mp_internals.script_globals()):  # a test runner, say, whose settings are not the user's
+    if not is_project(mp_internals.script_globals()):  # a test runner, say, whose settings are not the user's
         return []
     seeds = [name for name in settings.seeded_streams() if name.startswith("torch")]
     return named("settings-lost", [*settings.changed_numeric_settings(), *seeds])

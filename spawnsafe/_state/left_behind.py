@@ -21,12 +21,12 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
+from spawnsafe._base.inspection import definer, instance_dict, slots
 from spawnsafe._pickling.converter import Call
-from spawnsafe._pickling.inspection import definer, instance_dict, slots
+from spawnsafe._project.modules import ATOMS, CODE_TYPES, Project, source_of
 from spawnsafe._state import fields, findings, logs, providers, settings
 from spawnsafe._state.discovery import modules_to_send, state_of_class, state_of_module
 from spawnsafe._state.libraries import Libraries, libraries_beside
-from spawnsafe._state.project import ATOMS, CODE_TYPES, Project, source_of
 
 _MOST_LEAVES, _MOST_ITEMS, _MOST_DEPTH, _MOST_BYTES = 2000, 300, 7, 4096
 _NAMES_SHOWN = 8

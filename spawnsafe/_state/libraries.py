@@ -12,8 +12,8 @@ import threading
 import types
 from typing import Any, NamedTuple
 
-from spawnsafe._pickling.inspection import namespace_of
-from spawnsafe._state.project import ATOMS, CODE_TYPES, Project, is_dunder
+from spawnsafe._base.inspection import namespace_of
+from spawnsafe._project.modules import ATOMS, CODE_TYPES, Project, is_dunder
 from spawnsafe._upstream import python_internals
 
 _NEVER_STATE = frozenset(

@@ -11,9 +11,9 @@ import warnings
 from collections.abc import Collection, Container, Iterator
 from typing import Any, NamedTuple
 
-from spawnsafe._import_hooks import ImportHook
+from spawnsafe._base.import_hooks import ImportHook
+from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling.converter import Call
-from spawnsafe._pickling.inspection import pickles_itself
 from spawnsafe._pickling.reducers.files import standard_stream
 from spawnsafe._platform import system
 from spawnsafe._state.providers import Parts

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from spawnsafe import _plugins, _rebuild
+from spawnsafe import _rebuild
+from spawnsafe._pickling import plugins
 from spawnsafe._pickling.converter import Call
 
 
@@ -38,7 +39,7 @@ def register_state(name: str, capture: Callable[[], Any], restore: Callable[[Any
         raise TypeError(
             'register_state() takes a name and two functions: register_state("level", get_level, set_level)'
         )
-    package = next(reversed(_plugins.loading.get()), None)
+    package = next(reversed(plugins.loading.get()), None)
     # A plug-in is loaded late, and must not replace what the user registered before.
     if not package or name not in _providers or _providers[name].package:
         _providers[name] = Provider(capture, restore, package)
@@ -51,6 +52,6 @@ def register_parts(package: str, capture: Callable[[], Parts]) -> None:
 
 def active() -> dict[str, Provider]:
     """Return the providers of the libraries that have been imported, and then the user's."""
-    for package in sorted(_plugins.supported_packages() & sys.modules.keys()):
-        _plugins.activate(package)
+    for package in sorted(plugins.supported_packages() & sys.modules.keys()):
+        plugins.activate(package)
     return dict(sorted(_providers.items(), key=lambda item: not item[1].package))

@@ -17,15 +17,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from spawnsafe import _options, _rebuild
-from spawnsafe._options import Inherit
+from spawnsafe import _rebuild
+from spawnsafe._base.inspection import definer, globals_read, is_storage, native_base, pickles_itself
+from spawnsafe._base.options import Inherit, pass_on
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable
-from spawnsafe._pickling.inspection import definer, globals_read, is_storage, native_base, pickles_itself
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
+from spawnsafe._project.modules import Project
 from spawnsafe._state import fields, logs, providers, settings
 from spawnsafe._state.discovery import Discovery, Step
 from spawnsafe._state.libraries import libraries_beside
-from spawnsafe._state.project import Project
 from spawnsafe._upstream import torch_internals
 
 # A global of the script that no known code reads is sent only up to this many bytes.
@@ -48,7 +48,7 @@ class Snapshot:
         self.libraries = libraries_beside(inherit.packages)
         self.patches = self.libraries.patches(self.project)
         captured = settings.capture_python() | (settings.capture_torch() if inherit else {})
-        self.settings = [Step(Call(_options.pass_on, inherit), "inherit"), *_calls(captured)]
+        self.settings = [Step(Call(pass_on, inherit), "inherit"), *_calls(captured)]
         self.providers: list[Step] = []
         self.failed_providers: list[NotInherited] = []
         self.twins: dict[int, tuple[object, Call]] = {}

@@ -10,8 +10,8 @@ from multiprocessing import util
 from typing import Any
 
 from spawnsafe._ipc.process_stub import Popen
-from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._platform import linux, system
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report
 from spawnsafe._upstream import mp_internals

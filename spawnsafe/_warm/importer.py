@@ -10,9 +10,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from spawnsafe._base.gc_pause import gc_paused
+from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._child import bootstrap
-from spawnsafe._import_hooks import ImportHook
-from spawnsafe._pickling.gc_pause import gc_paused
+from spawnsafe._project.origin import is_project
 from spawnsafe._warm import inputs, preload, random_streams
 from spawnsafe._warm.inputs import ImportRecord
 
@@ -72,7 +73,7 @@ class Importer:
             self.record.variables.setdefault(variable, set()).update([] if is_core else [preload.package_of(name)])
         if self._refused:
             return f"imports {self._refused[0]}, which belongs to a device"
-        if own := [module for module in sys.modules.keys() - modules if preload.may_be_edited(module)]:
+        if own := list(filter(is_project, sys.modules.keys() - modules)):
             return f"imports {min(own)}, which is not installed and so may change"
         if not is_core and random_streams.were_seeded(seeds):
             return "sets a seed"

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from multiprocessing import spawn
 from typing import Any
 
-from spawnsafe._installed import is_installed
 from spawnsafe._platform import running_child
+from spawnsafe._project.origin import is_installed
 from spawnsafe._warm import preload
 
 # Python code's reads of the environment are recorded. Native code's can't be, so these count as read.

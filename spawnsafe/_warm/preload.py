@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
-import os
-import re
 import sys
 import types
 from collections.abc import Collection, Iterable, Iterator
 
-from spawnsafe._installed import is_installed
-from spawnsafe._pickling.inspection import namespace_of
+from spawnsafe._base.inspection import namespace_of
+from spawnsafe._project.origin import Origin, origin
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import torch_internals
 
@@ -42,14 +38,6 @@ def is_core(module: str) -> bool:
     return package_of(module) in _CORE or module.startswith(torch_internals.GENERATED_MODULES)
 
 
-def may_be_edited(module: str) -> bool:
-    """Whether a loaded module is the script, or lies outside Python's libraries."""
-    file = namespace_of(sys.modules.get(module)).get("__file__")
-    if module in MAIN_NAMES or not isinstance(file, str) or package_of(module) in ("spawnsafe", "torch"):
-        return module in MAIN_NAMES
-    return not is_installed(file) and not module.startswith(torch_internals.GENERATED_MODULES)
-
-
 def wanted(named_by_payload: Iterable[str], script_is_imported: bool, unfit: Collection[str]) -> list[str]:
     """List the libraries to import, by following the script, the project's modules and the unfit packages."""
     pending = [*named_by_payload, *(["__main__"] if script_is_imported else [])]
@@ -60,7 +48,7 @@ def wanted(named_by_payload: Iterable[str], script_is_imported: bool, unfit: Col
             continue
         seen.add(name)
         # An integration is followed too, so that what its library's import does is put down to that library.
-        if package_of(name) in unfit or _is_project(name) or name.startswith("spawnsafe._integrations."):
+        if package_of(name) in unfit or _is_users(name) or name.startswith("spawnsafe._integrations."):
             pending.extend(_origins(namespace_of(sys.modules[name]).values()))
         elif namespace_of(sys.modules[name]).get("__spec__") is not None:
             libraries.add(name)
@@ -68,27 +56,8 @@ def wanted(named_by_payload: Iterable[str], script_is_imported: bool, unfit: Col
     return [*first, *(name for name in list(sys.modules) if name in libraries and name not in first)]
 
 
-def _is_project(module: str) -> bool:
-    """Whether a module is the user's own: editable, or installed from anywhere but a package index."""
-    if may_be_edited(module):
-        return True
-    if is_core(module):
-        return False
-    top = namespace_of(sys.modules.get(package_of(module)))
-    places = list(top.get("__path__") or [top.get("__file__")])
-    return not any(package_of(module) in _from_an_index(os.path.dirname(place)) for place in places if place)
-
-
-@functools.cache
-def _from_an_index(folder: str) -> frozenset[str]:
-    """Return the top-level names in a folder that belong to distributions from PyPI, conda or the system."""
-    names: set[str] = set()
-    for distribution in importlib.metadata.distributions(path=[folder]):
-        read = distribution.read_text
-        # Installers write direct_url.json for a folder, a file or a URL. conda's packages keep that of their build.
-        if read("direct_url.json") is None or "conda" in (read("INSTALLER") or ""):
-            names.update(re.findall(r"^\w+", read("top_level.txt") or read("RECORD") or "", re.MULTILINE))
-    return frozenset(names)
+def _is_users(module: str) -> bool:
+    return module in MAIN_NAMES or not (is_core(module) or origin(module) is Origin.LIBRARY)
 
 
 def _origins(values: Iterable[object]) -> Iterator[str]:

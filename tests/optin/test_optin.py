@@ -207,7 +207,7 @@ def test_a_fault_in_the_set_up_costs_one_line_and_leaves_the_program_as_stock(pr
         os.environ["SPAWNSAFE"] = "1"
         __import__("_spawnsafe_startup").start()
         import multiprocessing
-        assert not any("spawnsafe._import_hooks" in str(finder) for finder in sys.meta_path)
+        assert not any("spawnsafe._base.import_hooks" in str(finder) for finder in sys.meta_path)
         subprocess.run([sys.executable, "-c", {LOADED!r}], check=True)
     """
     outcome = programs.script(source)

@@ -3,7 +3,7 @@
 import pytest
 
 VERDICT = """
-from spawnsafe._pickling.main_script import reimportable
+from spawnsafe._project.main_script import reimportable
 
 def launch():
     print("by value" if reimportable() is None else "imported")

@@ -10,7 +10,7 @@ import textwrap
 
 import pytest
 
-from spawnsafe._pickling import main_guard
+from spawnsafe._project import main_guard
 
 PROGRAM = """
 import pickle, spawnsafe

@@ -12,9 +12,9 @@ from harness import in_rank
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from spawnsafe._pickling.converter import Destination
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.receiver_imports import ReceiverImports
 
 SEEDED = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 MUTABLE = ["list", "dict", "deque", "ordered", "instance", "slots", "local", "wrapper", "closure", "tensor"]

@@ -14,9 +14,9 @@ from torch.jit._trace import trace
 
 import spawnsafe
 from spawnsafe import SpawnSafeWarning
-from spawnsafe._pickling.converter import Destination
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.receiver_imports import ReceiverImports
 
 
 class Subclass(torch.Tensor): ...

@@ -9,9 +9,9 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 
 from spawnsafe import PreflightError
-from spawnsafe._pickling.converter import Destination
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
 
 

@@ -10,9 +10,10 @@ import functools
 import sys
 import types
 
+from spawnsafe._base.inspection import has_user_hooks
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Conversion, Converter, Destination, Unsendable
-from spawnsafe._pickling.inspection import has_user_hooks
+from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Conversion, Converter, Unsendable
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers import (
     classes,
     files,

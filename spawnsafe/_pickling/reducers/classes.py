@@ -14,12 +14,13 @@ import typing
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import definer, fields, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling import fingerprints
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, Unsendable, then
-from spawnsafe._pickling.inspection import definer, fields, namespace_of, native_base, pickles_itself
-from spawnsafe._pickling.receiver_imports import resolves
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers.functions import goes_by_name
 from spawnsafe._pickling.reducers.modules import globals_for, receiver_knows
+from spawnsafe._project.receiver_imports import resolves
 from spawnsafe._upstream import python_internals
 
 _ABSENT = object()

@@ -9,9 +9,10 @@ import sys
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling import reopening
-from spawnsafe._pickling.converter import Conversion, Converter, Destination, Reduction, Unsendable, then
-from spawnsafe._pickling.inspection import pickles_itself
+from spawnsafe._pickling.converter import Conversion, Converter, Reduction, Unsendable, then
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._upstream import python_internals
 
 _STREAMS = ("stdin", "stdout", "stderr")

@@ -14,9 +14,9 @@ import types
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, labelled, then
-from spawnsafe._pickling.inspection import closure_variables, globals_read, instance_dict
-from spawnsafe._pickling.receiver_imports import resolves
+from spawnsafe._base.inspection import closure_variables, globals_read, instance_dict
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers import inferred
 from spawnsafe._pickling.reducers.modules import (
     globals_for,
@@ -25,6 +25,7 @@ from spawnsafe._pickling.reducers.modules import (
     resolve_lazy_import,
     submodule_imports,
 )
+from spawnsafe._project.receiver_imports import resolves
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import python_internals, torch_internals
 

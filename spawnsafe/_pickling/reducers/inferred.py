@@ -12,11 +12,12 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._pickling.converter import Call, Converter, Destination
-from spawnsafe._pickling.inspection import globals_read
+from spawnsafe._base.inspection import globals_read
+from spawnsafe._pickling.converter import Call, Converter
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reachable import ReachableCode
-from spawnsafe._pickling.receiver_imports import module_code
 from spawnsafe._pickling.reducers.modules import globals_for, provide, resolve_lazy_import, submodule_imports
+from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._upstream.python_internals import global_uses
 
 

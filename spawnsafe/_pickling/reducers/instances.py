@@ -7,8 +7,8 @@ from collections import OrderedDict
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import definer, fields, instance_dict, native_base, pickles_itself, slots
 from spawnsafe._pickling.converter import Conversion, Converter, Reduction, labelled, then
-from spawnsafe._pickling.inspection import definer, fields, instance_dict, native_base, pickles_itself, slots
 from spawnsafe._upstream import python_internals
 
 _REDUCERS = ("__reduce_ex__", "__reduce__")

@@ -9,10 +9,11 @@ import types
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import names_in, namespace_of, pickles_itself
 from spawnsafe._pickling import fingerprints
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, then
-from spawnsafe._pickling.inspection import names_in, namespace_of, pickles_itself
-from spawnsafe._pickling.receiver_imports import is_current
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, then
+from spawnsafe._pickling.destination import Destination
+from spawnsafe._project.receiver_imports import is_current
 
 _MACHINERY = frozenset(
     {"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__", _rebuild.HOME_KEY}

@@ -11,10 +11,11 @@ from multiprocessing import connection, queues, synchronize
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import Conversion, Converter, Destination, Reduction, Unsendable
-from spawnsafe._pickling.inspection import has_user_hooks, pickles_itself
-from spawnsafe._pickling.receiver_imports import ReceiverImports
+from spawnsafe._base.inspection import has_user_hooks, pickles_itself
+from spawnsafe._pickling.converter import Conversion, Converter, Reduction, Unsendable
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._platform import system
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals, python_internals
 
 # The ends of pipes, and so of queues, that were sent to a spawned child, with what that child can import.

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Destination, Reduction, Unsendable, then
-from spawnsafe._pickling.inspection import is_storage, pickles_itself
+from spawnsafe._base.inspection import is_storage, pickles_itself
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._upstream import device_internals, mp_internals, torch_internals
 
 # From this size an array travels beside the stream, so that ranks can map it and need not copy it.

@@ -10,8 +10,8 @@ import threading
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
-from spawnsafe._pickling.inspection import pickles_itself
 from spawnsafe._upstream import python_internals
 
 LOCK, RLOCK = type(threading.Lock()), type(threading.RLock())

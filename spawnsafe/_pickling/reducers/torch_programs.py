@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import fields
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
-from spawnsafe._pickling.inspection import fields
 from spawnsafe._upstream import torch_internals
 
 

@@ -8,8 +8,8 @@ import weakref
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import instance_dict, namespace_of, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, labelled, then
-from spawnsafe._pickling.inspection import instance_dict, namespace_of, pickles_itself
 from spawnsafe._upstream import python_internals
 
 _CONTAINERS = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)

@@ -17,14 +17,16 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from spawnsafe import _portable, _rebuild, _whole_file
-from spawnsafe._pickling.converter import Call, Converter, Destination, PersistentId, Reduction, labelled
-from spawnsafe._pickling.main_script import reimportable
+from spawnsafe import _portable, _rebuild
+from spawnsafe._pickling.converter import Call, Converter, PersistentId, Reduction, labelled
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer, can_overflow_stack
-from spawnsafe._pickling.receiver_imports import ReceiverImports
 from spawnsafe._pickling.reducers import find_conversion, find_own_hook
+from spawnsafe._project.main_script import reimportable
+from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
+from spawnsafe._saving import whole_file
 
 # torch's `persistent_id` takes none of these, and asking it is most of the time that a large plain object costs.
 _PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None), tuple, list, dict})
@@ -54,7 +56,7 @@ def save(obj: object, f: Any) -> None:
 
 def save_or_rescue(stock: Save, obj: object, f: Any, options: dict[str, Any]) -> None:
     """Stand in for `torch.save`. What works there gives the same file, and what fails to pickle is converted."""
-    if not (_whole_file.is_writable(f) if _is_path(f) else hasattr(f, "write")):
+    if not (whole_file.is_writable(f) if _is_path(f) else hasattr(f, "write")):
         return stock(obj, f, **options)  # torch raises before it asks any object for its state
     save = functools.partial(stock, **options)
     with _hook_answers() as answers:
@@ -157,7 +159,7 @@ def _write(save: Save, pickled: _Pickled, f: Any) -> None:
 
 
 def _write_whole(save: Save, pickled: _Pickled, f: Any) -> None:
-    with _whole_file.writing(f) if _is_path(f) else contextlib.nullcontext(f) as file:
+    with whole_file.writing(f) if _is_path(f) else contextlib.nullcontext(f) as file:
         _write(save, pickled, file)
 
 

@@ -9,8 +9,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._pickling.inspection import namespace_of
-from spawnsafe._pickling.main_script import Script
+from spawnsafe._base.inspection import namespace_of
+from spawnsafe._project.main_script import Script
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals, python_internals
 

@@ -67,7 +67,7 @@ class Options:
     imports_in_any_doubt: bool = True
 
 
-def read(keywords: Keywords, for_workers: bool = False) -> Options:
+def read_options(keywords: Keywords, for_workers: bool = False) -> Options:
     grace_period = _seconds(*_setting(keywords, "grace_period"))
     log_dir = keywords.get("log_dir")
     if not isinstance(log_dir, str | os.PathLike | None):

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spawnsafe._installed import is_installed
-from spawnsafe._pickling.inspection import names_in, namespace_of
+from spawnsafe._base.inspection import names_in, namespace_of
+from spawnsafe._project.origin import is_project
 from spawnsafe._upstream import python_internals
 
 _CONDITIONAL = (ast.If, ast.IfExp, ast.While, ast.Match, ast.BoolOp)
@@ -156,8 +156,7 @@ def _lines_moved(tree: ast.Module, code: types.CodeType) -> int:
 
 
 def _project_source(namespace: dict[str, Any]) -> ast.Module | None:
-    file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
-    if not isinstance(file, str) or is_installed(file) or package in {"spawnsafe", *sys.stdlib_module_names}:
+    if not isinstance(file := namespace.get("__file__"), str) or not is_project(namespace):
         return None
     try:
         return parse(Path(file).read_bytes())

@@ -8,10 +8,9 @@ import importlib
 import importlib.metadata
 import os
 import pkgutil
-import sys
 from collections.abc import Callable
 
-from spawnsafe._installed import is_installed
+from spawnsafe._project.origin import is_project
 
 GROUP = "spawnsafe.plugins"
 
@@ -49,7 +48,7 @@ def _load(package: str) -> None:
 def _loaders() -> dict[str, dict[str, Callable[[], object]]]:
     """Map each package to its loaders, by name. Plug-ins come last, so that they overrule an integration."""
     found: dict[str, dict[str, Callable[[], object]]] = {}
-    for module in pkgutil.iter_modules([os.path.join(os.path.dirname(__file__), "_integrations")]):
+    for module in pkgutil.iter_modules([os.path.join(os.path.dirname(__file__), os.pardir, "_integrations")]):
         name = f"spawnsafe._integrations.{module.name}"
         found[module.name] = {name: functools.partial(_import_integration, name, module.name)}
     try:
@@ -67,7 +66,7 @@ def _import_integration(name: str, package: str) -> None:
         importlib.import_module(name)
     except Exception:
         # The project may have a module of its own that is called `tables` or `gin`.
-        if (file := getattr(sys.modules.get(package), "__file__", None)) is None or is_installed(file):
+        if not is_project(package):
             raise
 
 

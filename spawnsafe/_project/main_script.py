@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._pickling import main_guard
+from spawnsafe._project import main_guard
 from spawnsafe._upstream import mp_internals
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -1,23 +1,19 @@
-"""Tells the project's own code from installed libraries."""
+"""Sorts the loaded modules into the project's and the libraries'."""
 
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
-from spawnsafe._installed import is_installed
-from spawnsafe._options import NEVER_INHERITED
-from spawnsafe._pickling.inspection import namespace_of
+from spawnsafe._base.inspection import namespace_of
+from spawnsafe._project.origin import is_project
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals, python_internals
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-# Start-up files and debuggers, which may lie outside site-packages.
-_TOOLS = ("sitecustomize", "usercustomize", "_spawnsafe_startup", "pydev", "_pydev", "debugpy")
 _INNER_FUNCTION = {
     classmethod: "__func__",
     staticmethod: "__func__",
@@ -37,7 +33,7 @@ class Project:
         self.packages = packages
         own, self.libraries, _ = _sort_modules(packages, python_internals.DictVersions([sys.modules]).read())
         self.modules = dict(own)
-        if is_own_globals(main := mp_internals.script_globals(), packages):
+        if is_project(main := mp_internals.script_globals(), packages):
             self.modules["__main__"] = main
 
     def owns(self, value: Any) -> bool:
@@ -48,7 +44,7 @@ class Project:
         value = unwrap_descriptor(value)
         if type(value) is python_internals.lru_cache_type():
             value = vars(value).get("__wrapped__")
-        return type(value) is types.FunctionType and is_own_globals(value.__globals__, self.packages)
+        return type(value) is types.FunctionType and is_project(value.__globals__, self.packages)
 
     def source(self) -> str:
         """Return the text of all the project's modules and notebook cells."""
@@ -62,14 +58,6 @@ def source_of(namespace: Mapping[str, Any]) -> str:
             return file.read()
     except OSError:
         return ""
-
-
-def is_own_globals(namespace: Mapping[str, Any], packages: frozenset[str] = frozenset()) -> bool:
-    """Whether these are the globals of the script, of a notebook or of one of the project's modules."""
-    name, file = _text(namespace.get("__name__")), _text(namespace.get("__file__"))
-    if name in MAIN_NAMES:
-        return not file or _is_own(getattr(namespace.get("__spec__"), "name", name), file, packages)
-    return _is_own(name, file, packages)
 
 
 def is_dunder(name: object) -> bool:
@@ -98,17 +86,6 @@ def _sort_modules(packages: frozenset[str], version: bytes) -> tuple[dict[str, A
     modules = dict(sys.modules)
     for name, module in modules.items():
         if name not in MAIN_NAMES and (namespace := namespace_of(module)):
-            (own if _is_own(name, _text(namespace.get("__file__")), packages) else libraries)[name] = namespace
+            is_python = _text(namespace.get("__file__")).endswith((".py", ".pyc", ".pyw"))
+            (own if is_python and is_project(name, packages) else libraries)[name] = namespace
     return own, libraries, modules
-
-
-@functools.cache
-def _is_own(module: str, file: str, packages: frozenset[str]) -> bool:
-    top = module.partition(".")[0]
-    if module not in MAIN_NAMES and not (file.endswith((".py", ".pyc", ".pyw")) and os.path.dirname(file)):
-        return False
-    if top in NEVER_INHERITED or top.startswith(_TOOLS):
-        return False
-    if any(module == package or module.startswith(f"{package}.") for package in packages):
-        return True
-    return not is_installed(file)

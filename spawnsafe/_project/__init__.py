@@ -1,0 +1,1 @@
+"""Whose code is this, and what does a child get by importing it?"""

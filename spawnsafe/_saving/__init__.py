@@ -1,0 +1,1 @@
+"""Writing checkpoints: `spawnsafe.save`, and `torch.save` under the opt-in."""
