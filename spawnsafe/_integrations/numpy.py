@@ -1,4 +1,4 @@
-"""NumPy: memory-mapped arrays are mapped again and not copied, and `.npz` archives are opened again."""
+"""NumPy: arrays in shared memory or in a memory map are mapped again, and `.npz` archives are opened again."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy
 
+from spawnsafe import _rebuild
 from spawnsafe._pickling import mapped_memory, registry, reopening
-from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable
+from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, then
 from spawnsafe._platform import open_files
+
+# What a memmap knows of its file.
+_MAP_FIELDS = ("_mmap", "filename", "offset", "mode")
 
 
 def _array(array: Any, converter: Converter) -> Reduction:
@@ -19,29 +23,31 @@ def _array(array: Any, converter: Converter) -> Reduction:
     memory, owner = _backing(array)
     if memory is None or not array.size or array.dtype.hasobject:
         return NotImplemented
-    if reopening.user_pickles(type(array), numpy.ndarray, converter):
+    if type(array) is not numpy.ndarray and reopening.user_pickles(type(array), numpy.ndarray, converter):
         return NotImplemented
-    is_writable = owner is not None and owner.mode in ("r+", "w+") and array.flags.writeable
-    is_shared = is_writable and converter.start.has_parents_state
+    if converter.start.has_parents_state and (shared := _share(array, converter)):
+        converter.note("mapped", array)
+        return shared
+    if not isinstance(memory, mmap.mmap) or not (type(array) is numpy.ndarray or isinstance(array, numpy.memmap)):
+        return NotImplemented
+    is_writable = owner is not None and owner.mode in ("r+", "w+")
+    if is_writable and array.flags.writeable:
+        converter.note("private-map", array)
+    shows_its_file = is_writable or mapped_memory.is_read_only(memory)
     # Where the array can't be mapped, pickle copies it.
     with contextlib.suppress(OSError, Unsendable):
-        if (is_shared or _keeps_its_layout(array)) and (call := _map_again(array, memory, owner, is_shared, converter)):
-            converter.note("shared-map" if is_shared else "mapped", array)
-            if is_writable and not is_shared:
-                converter.note("private-map", array)
-            return call.function, call.args
-    if is_writable:
-        converter.note("copied-map" if is_shared else "private-map", array)
+        if _keeps_its_layout(array) and (shows_its_file or mapped_memory.is_unwritten_copy(memory, converter)):
+            return _map_again(array, memory, converter)
     return NotImplemented
 
 
-def _backing(array: Any) -> tuple[mmap.mmap | None, Any]:
-    """Return the map that holds an array's memory, and the memmap that was made on it, if there is one."""
+def _backing(array: Any) -> tuple[Any, Any]:
+    """Return what holds an array's memory, unless NumPy does, and the memmap that was made on it, if there is one."""
     owner = None
     while isinstance(array, numpy.ndarray | memoryview):
         owner = array if isinstance(array, numpy.memmap) else owner
         array = array.obj if isinstance(array, memoryview) else array.base
-    return array if isinstance(array, mmap.mmap) else None, owner
+    return array, owner
 
 
 def _keeps_its_layout(array: Any) -> bool:
@@ -49,28 +55,55 @@ def _keeps_its_layout(array: Any) -> bool:
     return array.dtype.isnative and array.flags.aligned and (array.flags.forc or isinstance(array, numpy.memmap))
 
 
-def _map_again(array: Any, memory: mmap.mmap, owner: Any, is_shared: bool, converter: Converter) -> Call | None:
-    shows_its_file = mapped_memory.is_read_only(memory) or (owner is not None and owner.mode in ("r+", "w+"))
-    if not (shows_its_file or mapped_memory.is_unwritten_copy(memory, converter)):
-        return None
-    if (place := mapped_memory.place_of(memory, converter)) is None:
-        return None
-    path, whole = place
-    first = whole.start + array.ctypes.data - open_files.address_of(memory)
+def _extent(array: Any) -> range:
+    """Return the addresses that an array's items lie in, counted from its first item."""
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
-    part = range(first + sum(r for r in reaches if r < 0), first + sum(r for r in reaches if r > 0) + array.itemsize)
-    access = mmap.ACCESS_WRITE if is_shared else mmap.ACCESS_COPY
-    if (view := mapped_memory.Mapper.of(converter).view(path, whole, part, access)) is None:
+    return range(sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + array.itemsize)
+
+
+def _share(array: Any, converter: Converter) -> Reduction | None:
+    if (found := mapped_memory.Mapper.of(converter).shared_view(array.ctypes.data)) is None:
         return None
-    return Call(_view, type(array), view[0], view[1] + first - part.start, array.dtype, array.shape, array.strides)
+    fields = getattr(array, "__dict__", {})
+    if isinstance(array, numpy.memmap):
+        fields = {name: value for name, value in fields.items() if name not in _MAP_FIELDS}
+    layout = (array.dtype, array.shape, array.strides, array.flags.writeable)
+    return then(_view, (type(array), *found, *layout), _rebuild.set_fields, fields or None)
 
 
-def _view(cls: Any, memory: mapped_memory.FileMap, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
-    map_class = cls if issubclass(cls, numpy.memmap) else numpy.memmap
-    array: Any = numpy.ndarray.__new__(map_class, shape, dtype, memory, offset, strides)
-    array._mmap, array.filename, array.offset = memory, memory.path, memory.start + offset
-    array.mode = "r+" if memory.access == mmap.ACCESS_WRITE else "c"
-    return array if cls is map_class else array.view(cls)
+def _map_again(array: Any, memory: mmap.mmap, converter: Converter) -> Reduction:
+    if (place := mapped_memory.place_of(memory, converter)) is None:
+        return NotImplemented
+    path, whole = place
+    first, extent = whole.start + array.ctypes.data - open_files.address_of(memory), _extent(array)
+    # Pickle's copy could be written to. With fork's start nothing needs that, so it is dropped where it has a price.
+    is_read_only = open_files.CHARGES_COPY_ON_WRITE and converter.start.has_parents_state and not array.flags.writeable
+    access = mmap.ACCESS_READ if is_read_only else mmap.ACCESS_COPY
+    part = range(first + extent.start, first + extent.stop)
+    if (view := mapped_memory.Mapper.of(converter).view(path, whole, part, access)) is None:
+        return NotImplemented
+    converter.note("mapped", array)
+    return _view, (
+        type(array),
+        view[0],
+        view[1] - extent.start,
+        array.dtype,
+        array.shape,
+        array.strides,
+        not is_read_only,
+    )
+
+
+def _view(cls: Any, memory: Any, offset: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:
+    # On a file it is a memmap underneath, whose mode says later whether it may be mapped again.
+    is_of_file = isinstance(memory, mapped_memory.FileMap)
+    first_class = numpy.memmap if is_of_file and not issubclass(cls, numpy.memmap) else cls
+    array: Any = numpy.ndarray.__new__(first_class, shape, dtype, memory, offset, strides)
+    if is_of_file:
+        array._mmap, array.filename, array.offset = memory, memory.path, memory.start + offset
+        array.mode = {mmap.ACCESS_READ: "r", mmap.ACCESS_WRITE: "r+", mmap.ACCESS_COPY: "c"}[memory.access]
+    array.flags.writeable = writeable
+    return array if cls is first_class else numpy.ndarray.view(array, cls)
 
 
 @reopening.reopens(numpy.lib.npyio.NpzFile)
@@ -86,5 +119,4 @@ def _open_archive(path: str, settings: dict[str, Any]) -> Any:
     return numpy.lib.npyio.NpzFile(open(path, "rb"), own_fid=True, **settings)
 
 
-registry.register_conversion(numpy.ndarray, _array)
-registry.register_conversion(numpy.memmap, _array, subclasses=True)
+registry.register_conversion(numpy.ndarray, _array, subclasses=True)

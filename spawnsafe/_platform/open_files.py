@@ -10,11 +10,17 @@ import mmap
 import os
 import stat
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 _DELETED = " (deleted)"
 # Whether `OpenFiles` sees every descriptor and mapping. Elsewhere, a file that it lacks may be open all the same.
 IS_COMPLETE = sys.platform == "linux" and os.path.exists("/proc/self/maps")
+# Windows counts a copy-on-write map wholly against the commit limit, in each process, written or not.
+CHARGES_COPY_ON_WRITE = sys.platform == "win32"
+# How Linux lists shared memory that has no file.
+_ANONYMOUS = "/dev/zero"
+_MAP_FIXED = 0x10
 
 
 class OpenFile(NamedTuple):
@@ -29,10 +35,22 @@ class MappedByte(NamedTuple):
 
     file: OpenFile
     offset: int
+    # Whether a write there reaches the file, and so other processes.
+    is_shared: bool
+    # Deleted files may have had the same path. Only Linux tells.
+    inode: int = 0
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self.file.path == _ANONYMOUS
+
+    @property
+    def is_of_device(self) -> bool:
+        return os.path.dirname(self.file.path) == "/dev"
 
 
 class _MapFields(ctypes.Structure):
-    """How CPython's `mmap` object begins. It has no method that tells its file or its offset."""
+    """How CPython's `mmap` object begins. It has no method that tells its file, which only Linux can find otherwise."""
 
     _fields_ = (
         ("address", ctypes.c_void_p),
@@ -54,18 +72,28 @@ class OpenFiles:
             import psutil
 
             return {OpenFile(os.path.realpath(file.path)) for file in psutil.Process().open_files()}
-        return {*self._descriptors, *(_parse(fields[5]) for _, _, fields in self._mappings)}
+        return {*self._descriptors, *(first.file for _, _, first in self._mappings)}
+
+    def refresh(self) -> None:
+        vars(self).clear()
 
     def may_be_written(self, path: str) -> bool:
         """Return False only if all descriptors that this process has on the file are known to be read-only."""
         if not IS_COMPLETE:
             return os.access(path, os.W_OK)
-        numbers = self._descriptors.get(OpenFile(path), ())
-        return any(os.lstat(f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR for number in numbers)
+        return any(map(_is_writable, self._descriptors.get(OpenFile(path), ())))
+
+    def writable_descriptor(self, place: MappedByte) -> int | None:
+        """Return a descriptor through which a mapped file can be mapped again for writing, if there is one."""
+        numbers = self._descriptors.get(place.file, ())
+        return next((n for n in numbers if os.fstat(n).st_ino == place.inode and _is_writable(n)), None)
+
+    def is_safe_to_open(self, path: str) -> bool:
+        """Return whether this process is known to hold no POSIX lock on a file, which any close would drop."""
+        return IS_COMPLETE and os.stat(path).st_ino not in self.locked_inodes
 
     @functools.cached_property
     def locked_inodes(self) -> set[int]:
-        """The files on which this process holds a POSIX lock. Closing any descriptor of such a file drops the lock."""
         with contextlib.suppress(OSError):
             locks = (line.split() for line in _lines("/proc/locks") if "POSIX" in line)
             return {int(lock[-3].rpartition(":")[2]) for lock in locks if lock[-4] == str(os.getpid())}
@@ -73,23 +101,27 @@ class OpenFiles:
 
     def start_of(self, memory: mmap.mmap) -> MappedByte | None:
         """Return the place in a file where a map begins, if it has a file."""
-        fields, address = _MapFields.from_address(id(memory) + object.__basicsize__), address_of(memory)
-        if (fields.address, fields.size, fields.position) == (address, len(memory), memory.tell()):
-            if sys.platform == "win32":
-                file = _file_of_handle(fields.file_handle)
-            else:
-                file = file_of_descriptor(fields.descriptor)
-            if file is not None:
-                return MappedByte(file, fields.offset)
-        return self.mapped_at(address)
+        address = address_of(memory)
+        if IS_COMPLETE:
+            if self.mapped_at(address) is None:  # a pickling hook may have just made it
+                self.refresh()
+            return self.mapped_at(address)
+        fields = _MapFields.from_address(id(memory) + object.__basicsize__)
+        if (fields.address, fields.size, fields.position) != (address, len(memory), memory.tell()):
+            return None
+        if sys.platform == "win32":
+            file, shared_modes = _file_of_handle(fields.file_handle), ("WRITE", "DEFAULT")
+        else:  # here the default access may have come with MAP_PRIVATE
+            file, shared_modes = file_of_descriptor(fields.descriptor), ("WRITE",)
+        return file and MappedByte(file, fields.offset, access_of(memory) in shared_modes)
 
     def mapped_at(self, address: int) -> MappedByte | None:
         """Return the place in a file that an address shows. Only Linux tells."""
-        index = bisect.bisect(self._mappings, address, key=lambda mapping: mapping[0]) - 1
+        index = bisect.bisect(self._mappings, (address + 1,)) - 1
         if index < 0 or address >= self._mappings[index][1]:
             return None
-        start, _, fields = self._mappings[index]
-        return MappedByte(_parse(fields[5]), int(fields[2], 16) + address - start)
+        start, _, first = self._mappings[index]
+        return first._replace(offset=first.offset + address - start)
 
     def is_unwritten(self, address: int, size: int) -> bool:
         """Return whether a copy-on-write mapping is known to have no page of its own."""
@@ -104,11 +136,8 @@ class OpenFiles:
         return found
 
     @functools.cached_property
-    def _mappings(self) -> list[tuple[int, int, list[str]]]:
-        # Linux shows shared memory that has no file as a map of /dev/zero.
-        of_files = (line for line in _lines("/proc/self/maps") if " /" in line and " /dev/zero" not in line)
-        lines = (line.split(maxsplit=5) for line in of_files)
-        return [(*_addresses(fields[0]), fields) for fields in lines]
+    def _mappings(self) -> list[tuple[int, int, MappedByte]]:
+        return _mappings_of("self")
 
     @functools.cached_property
     def _written(self) -> list[tuple[int, int]]:
@@ -149,6 +178,34 @@ def copy_on_write_options() -> dict[str, int]:
     return {"access": mmap.ACCESS_COPY}
 
 
+def access_of(memory: mmap.mmap) -> str:
+    """Return "READ", "WRITE", "COPY" or "DEFAULT". A map tells that only in its repr."""
+    return mmap.mmap.__repr__(memory).partition("access=ACCESS_")[2].partition(",")[0]
+
+
+def is_mapped_elsewhere(place: MappedByte) -> bool:
+    """Return whether another process, such as a forked child, is seen to map the same file. Linux only."""
+    for pid in (name for name in os.listdir("/proc") if name.isdigit() and name != os.readlink("/proc/self")):
+        with contextlib.suppress(OSError):  # it has ended, or is another user's
+            if any((first.file, first.inode) == (place.file, place.inode) for _, _, first in _mappings_of(pid)):
+                return True
+    return False
+
+
+def move_to_file(memory: mmap.mmap) -> None:
+    """Put an anonymous file under an anonymous map, at the same address, so that it has a descriptor. Linux only."""
+    descriptor, libc = os.memfd_create("spawnsafe-map"), ctypes.PyDLL(None, use_errno=True)
+    weakref.finalize(memory, os.close, descriptor)
+    os.ftruncate(descriptor, len(memory))
+    address, size = ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory))
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    libc.mmap.restype = ctypes.c_void_p
+    with mmap.mmap(descriptor, len(memory)) as copy:
+        copy[:] = memory
+    if libc.mmap(address, size, protection, flags, descriptor, ctypes.c_long(0)) != address.value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def address_of(buffer: Any) -> int:
     """Return the address of an object's contiguous memory. Unlike `from_buffer`, this accepts read-only memory."""
     view = (ctypes.c_void_p * 16)()  # room for a Py_buffer, which begins with the address
@@ -173,6 +230,19 @@ def _lines(path: str) -> list[str]:
         return []
     with open(path, "rb") as file:
         return os.fsdecode(file.read()).split("\n")[:-1]
+
+
+def _mappings_of(process: str) -> list[tuple[int, int, MappedByte]]:
+    """List the start, the end and the first byte of each map of a file, in the order of their addresses."""
+    lines = (line.split(maxsplit=5) for line in _lines(f"/proc/{process}/maps") if " /" in line)
+    return [
+        (*_addresses(span), MappedByte(_parse(path), int(offset, 16), mode[1::2] == "ws", int(inode)))
+        for span, mode, offset, _, inode, path in lines
+    ]
+
+
+def _is_writable(descriptor: int) -> bool:
+    return bool(os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IWUSR)
 
 
 def _addresses(span: str) -> tuple[int, int]:

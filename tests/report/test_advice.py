@@ -169,13 +169,12 @@ WARNED = {
     "left-out": ("tagged(n for n in ())", "make it there", "tagged(None)"),
     "proxy-copied": ("weakref.proxy(kept())", "the target too", "weakref.proxy(kept()), kept()"),
     "weak-members-lost": ("weakref.WeakSet([kept()])", "the members too", "weakref.WeakSet([kept()]), kept()"),
-    "shared-map": ("numpy.memmap(filled(), mode='r+')", 'mode "c"', "numpy.memmap(filled(), mode='c')"),
 }
 
 
 @pytest.mark.parametrize("kind", WARNED)
 def test_fix_for_a_warning_ends_it(job_from, monkeypatch, kind):
-    monkeypatch.setenv("SPAWNSAFE_INHERIT", "1" if kind == "shared-map" else "0")
+    monkeypatch.setenv("SPAWNSAFE_INHERIT", "0")
     made, words, replacement = WARNED[kind]
 
     def warnings_of(made):

@@ -119,7 +119,7 @@ def test_mmap_and_views_of_it():
     with open("blob", "r+b") as file:
         whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         tail = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=mmap.ALLOCATIONGRANULARITY)
-        assert kinds(mmap.mmap(file.fileno(), 0), mmap.mmap(-1, 8)) == ["written-handle", "pointer"]
+        assert kinds(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)) == ["pointer"]
     tail.readline()
     parts = (tail, memoryview(whole)[-7:-1], np.frombuffer(whole, "u1")[-7:-1], memoryview(numbers()[1]))
     seen = in_rank(lambda tail, view, array, row: (tail.read(), bytes(view), array.tobytes(), row[2]), *parts)

@@ -9,6 +9,7 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import is_storage, pickles_itself
+from spawnsafe._pickling import mapped_memory
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._upstream import device_internals, mp_internals, torch_internals
@@ -57,6 +58,8 @@ def _storage(storage: Any, converter: Converter) -> Reduction:
     key = ("storage", torch_internals.storage_identity(storage))
     if key not in converter.attachments and storage.device.type != "cpu":
         _check_device_storage(storage, converter)
+    elif key not in converter.attachments and (memory := _shared_by_others(storage, converter)):
+        return _storage_over, (memory,)
     elif key not in converter.attachments and _must_stay_in_place(storage, converter):
         return _rebuild.last, (converter.once(("private", *key), lambda: _private_copy(storage, converter)),)
     return converter.attach(key, storage)
@@ -70,6 +73,13 @@ def _check_device_storage(storage: Any, converter: Converter) -> None:
             converter.ask(storage, device_internals.try_sharing)
         except Exception as error:
             raise Unsendable("device-tensor") from error
+
+
+def _shared_by_others(storage: Any, converter: Converter) -> Call | None:
+    """Return what loads as a CPU storage's memory, if that is shared and torch's reducer would not keep it so."""
+    if not converter.start.has_parents_state or (storage.is_shared() and not storage.filename):
+        return None
+    return mapped_memory.shared_buffer(storage.data_ptr(), storage.nbytes(), converter)
 
 
 def _must_stay_in_place(storage: Any, converter: Converter) -> bool:

@@ -1,0 +1,146 @@
+"""With fork's start, what was shared stays shared, and writes to a writable map reach its file."""
+
+import ctypes
+import mmap
+import multiprocessing
+import os
+import tempfile
+from multiprocessing.shared_memory import SharedMemory
+
+import numpy as np
+import pytest
+import torch
+
+import spawnsafe
+from spawnsafe._platform import open_files
+
+pytestmark = pytest.mark.linux
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def block():
+    block = SharedMemory(create=True, size=4096)
+    block.close = lambda: None  # a failed test may still hold views
+    yield block
+    block.unlink()
+
+
+def views_of(memory):
+    """Views of 8 bytes each, which lie one after another."""
+    whole = np.frombuffer(memory, np.uint8)
+    return [
+        whole[:8],
+        whole[8:16][::-1],
+        np.ma.masked_array(whole[16:24], [False] * 7 + [True]),
+        torch.from_numpy(whole[24:32]),
+        torch.frombuffer(memory, dtype=torch.uint8, offset=32, count=8),
+        memoryview(whole)[40:48],
+        (ctypes.c_uint8 * 8).from_buffer(memory, 48),
+    ]
+
+
+def written_by_rank(views, **options):
+    def write(rank, views):
+        for view in views:
+            view[0] = 7
+        return [type(view).__name__ for view in views]
+
+    assert spawnsafe.run(write, (views,), fork="never", warm=True, **options) == [[type(v).__name__ for v in views]]
+    return [int(view[0]) == 7 for view in views]
+
+
+def culprits(*args):
+    return [culprit.kind for culprit in spawnsafe.check(print, args, load=False, inherit=True).culprits]
+
+
+def portable_buffers(block):
+    shared = torch.zeros(64, dtype=torch.uint8).share_memory_()
+    named = np.memmap("named", mode="w+", shape=64, offset=5000)
+    return [multiprocessing.RawArray("B", 64), block.buf, shared.numpy(), named]
+
+
+def test_every_view_of_every_shared_buffer_stays_shared(block):
+    with tempfile.TemporaryFile() as one, tempfile.NamedTemporaryFile() as other:
+        deleted = [np.memmap(file, mode="w+", shape=64) for file in (one, other)]
+    anonymous, from_file = mmap.mmap(-1, 64), torch.from_file("tensor", shared=True, size=64, dtype=torch.uint8)
+    anonymous[60] = 9
+    views = [view for memory in (*portable_buffers(block), *deleted, anonymous) for view in views_of(memory)]
+    views += [from_file, from_file.numpy()[8:], deleted[0][56:]]
+    assert written_by_rank(views, inherit=True) == [True] * len(views)
+    assert anonymous[60] == 9 and np.fromfile("named", np.uint8)[5000] == np.fromfile("tensor", np.uint8)[0] == 7
+
+
+def test_where_the_system_lists_no_maps_the_owners_are_found(block, monkeypatch):
+    monkeypatch.setattr(open_files, "IS_COMPLETE", False)
+    views = [view for memory in portable_buffers(block) for view in views_of(memory)]
+    assert written_by_rank(views, inherit=True) == [True] * len(views)
+    assert culprits(np.frombuffer(mmap.mmap(-1, 8))) == ["shared-memory"]
+
+
+def test_private_memory_and_torchs_start_give_copies():
+    np.zeros(8).tofile("data")
+    private = [np.memmap("data", mode="c"), np.frombuffer(bytearray(8), "u1"), np.zeros(9)[1:]]
+    private.append(np.frombuffer(mmap.mmap(-1, 8, flags=mmap.MAP_PRIVATE), "u1"))
+    assert written_by_rank(private, inherit=True) == [False] * 4
+    shared = [np.frombuffer(multiprocessing.RawArray("B", 8), "u1"), np.memmap("data", mode="r+")]
+    assert written_by_rank(shared, inherit=False) == [False] * 2
+
+
+def test_writable_mmap_keeps_its_position_and_is_handed_on():
+    def write(maps):
+        for memory in maps:
+            memory.write(b"worker")
+
+    def work(rank, maps, frozen, masked):
+        worker = spawnsafe.get_context(warm=False).Process(target=write, args=(maps,))
+        worker.start(), worker.join()
+        return frozen.flags.writeable, bytes(frozen[2:8]), masked.mask.tolist()
+
+    with open("data", "w+b") as file:
+        file.truncate(mmap.PAGESIZE + 8)
+        maps = [mmap.mmap(file.fileno(), 8, offset=mmap.PAGESIZE), mmap.mmap(-1, 8)]
+    for memory in maps:
+        memory.write(b"a ")
+    frozen = np.frombuffer(memoryview(maps[1]).toreadonly(), "u1")
+    masked = np.ma.masked_array(np.frombuffer(maps[0], "i4"), [True, False])
+    seen = spawnsafe.run(work, (maps, frozen, masked), inherit=True, fork="never", warm=True)
+    assert seen == [(False, b"worker", [True, False])] and [memory[:] for memory in maps] == [b"a worker"] * 2
+
+
+def test_shared_memory_that_no_child_can_map_is_a_culprit():
+    gone = torch.from_file("gone", shared=True, size=8)
+    os.remove("gone")
+    with_pointer = (ctypes.c_char_p * 2).from_buffer(multiprocessing.RawArray("B", 16))
+    assert culprits(gone, gone.numpy(), with_pointer) == ["shared-memory", "shared-memory", "pointer"]
+
+    anonymous, (reading, writing) = mmap.mmap(-1, 8), os.pipe()
+    if not (pid := os.fork()):
+        os._exit(len(os.read(reading, 1)))
+    try:
+        assert culprits(np.frombuffer(anonymous)) == ["shared-memory"]
+    finally:
+        os.write(writing, b"x"), os.waitpid(pid, 0), os.close(reading), os.close(writing)
+
+
+def test_sending_a_map_keeps_the_lock_on_its_file(programs):
+    import fcntl
+
+    locked = np.memmap("locked", mode="w+", shape=8)
+    with open("locked", "r+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        assert written_by_rank([locked], inherit=True) == [True]
+        attempt = "import fcntl; fcntl.lockf(open('locked', 'r+b'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        assert "BlockingIOError" in programs.python("-c", attempt).err
+
+
+def test_read_only_map_is_not_copy_on_write_where_that_is_charged(monkeypatch):
+    monkeypatch.setattr(open_files, "CHARGES_COPY_ON_WRITE", True)
+    np.arange(8).tofile("data")
+    rows = np.memmap("data", int, "r")[2:]
+    seen = [spawnsafe.run(lambda _: (rows.mode, int(rows[0])), inherit=each, warm=True) for each in (True, False)]
+    assert seen == [[("r", 2)], [("c", 2)]]
