@@ -58,10 +58,8 @@ empty_main: list[types.ModuleType] = []
 # Functions and classes are made empty and then filled. One that this process already had is never
 # listed here, which keeps a load from rewriting it.
 _unfinished: dict[int, object] = {}
-# The globals that a sender has supplied, with the fingerprint of the value if it gave one.
-_provided: dict[tuple[int, str], int | None] = {}
-# For each class that came by value: its sender's process id, and the fingerprints of its attributes as last sent.
-_class_versions: weakref.WeakKeyDictionary[type, tuple[int, dict[str, tuple[int, ...]]]] = weakref.WeakKeyDictionary()
+# The globals that a sender has supplied.
+_provided: set[tuple[int, str]] = set()
 _patching_hooks = threading.RLock()
 
 
@@ -151,19 +149,9 @@ def provide(home: Home, name: str, value: Any) -> None:
     target = namespace(home)
     if name not in target:
         target[name] = value
-        _provided[id(target), name] = None
+        _provided.add((id(target), name))
     if target.get("__name__") == "__mp_main__" and target is mp_internals.script_globals():
         vars(sys.modules["__main__"]).setdefault(name, value)
-
-
-def refresh(home: Home, name: str, fingerprint: int, value: Any) -> None:
-    """Provide a global, and take it again once the sender's has changed. Until then, changes made here last."""
-    provide(home, name, value)
-    key = id(namespace(home)), name
-    if key in _provided:
-        if _provided[key] not in (None, fingerprint):
-            namespace(home)[name] = value
-        _provided[key] = fingerprint
 
 
 def code(magic: bytes, python: str, data: bytes) -> types.CodeType:
@@ -316,32 +304,17 @@ def _subclass_hooks_off(bases: tuple[type, ...]) -> Iterator[None]:
 
 
 def fill_class(cls: type, name: str, sender: int, fingerprints: tuple[int, ...], value: Any) -> None:
-    """Set an attribute of a new class, or of one whose sender has changed that attribute since it last sent it."""
+    """Set an attribute of a new class. `sender` and `fingerprints` are in saved files, and mean nothing."""
     if id(cls) in _unfinished:
         _set_class_attribute(cls, name, value)
-        _class_versions.setdefault(cls, (sender, {}))[1][name] = fingerprints
-    elif (known := _versions_from(sender, cls)) is not None:
-        if name not in known or any(old != new for old, new in zip(known[name], fingerprints, strict=False)):
-            _set_class_attribute(cls, name, value)
-        known[name] = fingerprints
 
 
 def finish_class(cls: type, state: tuple[object, int, list[str]]) -> None:
-    """End the load of a class. The state is its steps, its sender, and the names of its attributes in order."""
-    _, sender, names = state
+    """End the load of a class. The state is its steps, an unused number, and the names of its attributes in order."""
+    _, _, names = state
     if _unfinished.pop(id(cls), None) is not None:
         _register_with_bases(cls)
         python_internals.order_class_attributes(cls, names)
-    elif (known := _versions_from(sender, cls)) is not None:
-        for name in known.keys() - names:
-            del known[name]
-            with contextlib.suppress(AttributeError):
-                type.__delattr__(cls, name)
-
-
-def _versions_from(sender: int, cls: type) -> dict[str, tuple[int, ...]] | None:
-    first_sender, versions = _class_versions.get(cls, (0, {}))
-    return versions if sender and sender == first_sender else None
 
 
 def _set_class_attribute(cls: type, name: str, value: Any) -> None:

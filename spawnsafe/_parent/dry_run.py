@@ -12,6 +12,7 @@ from spawnsafe._parent import diagnosis, preflight, workers
 from spawnsafe._parent.torch_supervisor import TorchSupervisor
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer, Payload
+from spawnsafe._pickling.reducers import semaphores
 from spawnsafe._project.main_script import reimportable
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import errors, findings
@@ -55,6 +56,7 @@ def explain_load_failure(packer: Packer, options: Options, error: Exception) -> 
 
 def _load(payload: Payload, packer: Packer, options: Options) -> _Outcome | None:
     """Load the payload in a new process. Return None if importing the script turns out to reach a launch."""
+    semaphores.leave_unchanged(payload.attachments)
     source = workers.child_config(PayloadFile(payload, 1, "spawn", is_copied=lambda storage: True), packer)
     supervisor = TorchSupervisor(dataclasses.replace(options, log_dir=None), "spawn")
     try:

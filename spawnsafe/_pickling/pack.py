@@ -248,8 +248,10 @@ class _FuturePopen:
         self._descriptors = payload.descriptors
 
     def duplicate_for_child(self, fd: int) -> str:
+        # Two payloads then have the same token only for the same file, so their bytes can be compared.
+        status = os.fstat(fd)
+        token = f"{len(self._descriptors)}:{status.st_dev}:{status.st_ino}"
         # A copy, because a reducer's temporary object may close the original before the child exists.
-        token = os.urandom(8).hex()
         self._descriptors[token] = io.FileIO(os.dup(fd))
         return token
 

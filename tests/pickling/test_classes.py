@@ -345,7 +345,7 @@ def test_subclasses_of_pythons_descriptors():
     assert in_rank(probe, Shape) == ("Shape", 3, "cm", 2)
 
 
-def test_a_pool_follows_edits_of_a_local_class_and_keeps_its_own():
+def test_a_pool_keeps_a_local_class_as_it_was_at_its_start():
     def use_pool():
         class Model:
             rate, table, own, old = 0.1, {}, None, True
@@ -366,10 +366,7 @@ def test_a_pool_follows_edits_of_a_local_class_and_keeps_its_own():
             del Model.old
             return [*seen, pool.apply(look, (Model(),))]
 
-    assert in_rank(use_pool) == [
-        (0.2, {}, "the worker's", "first", True, False),
-        (0.2, {"key": 1}, "the worker's", "second", False, True),
-    ]
+    assert in_rank(use_pool) == [(0.1, {}, "the worker's", "first", True, False)] * 2  # as under fork
 
 
 def test_classes_that_hold_their_instance_or_their_subclasses():

@@ -70,7 +70,7 @@ def test_tasks_find_guarded_globals_and_name_their_culprits(programs):
             with context.Pool(1, prepare) as pool:
                 assert pool.apply(shift, (1,)) == 16 and Table.asked == 1 and pool.apply(mine) == "the worker's"
                 offset = 20
-                assert pool.map(shift, [1, 2]) == [26, 27]
+                assert pool.map(shift, [1, 2]) == [16, 17]  # a worker takes a global once
                 assert culprits(lambda: pool.apply(shift, (bad,))) == ["args[0]['feed']"]
                 assert culprits(lambda: pool.map(shift, [bad])) == ["items[0]['feed']"]
             with ProcessPoolExecutor(1, context) as executor:
@@ -79,3 +79,24 @@ def test_tasks_find_guarded_globals_and_name_their_culprits(programs):
         """,
         env=ON,
     )
+
+
+def test_a_worker_keeps_each_global_as_it_first_took_it(programs):
+    programs.script("""
+        import spawnsafe
+
+        class Scale:
+            def __call__(self):
+                return self.factor
+
+        def look():
+            return scale(), table["factor"]
+
+        if __name__ == "__main__":
+            scale, table, seen = Scale(), {}, []
+            with spawnsafe.get_context(inherit=False, warm=False).Pool(1) as pool:
+                for scale.factor in (2, 3):
+                    table["factor"] = scale.factor
+                    seen.append(pool.apply(look))
+            assert seen == [(2, 2), (2, 2)], seen
+    """)

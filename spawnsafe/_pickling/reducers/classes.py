@@ -15,7 +15,6 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import definer, fields, namespace_of, native_base, pickles_itself
-from spawnsafe._pickling import fingerprints
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers.functions import goes_by_name
@@ -57,11 +56,8 @@ def _class(cls: type, converter: Converter) -> Reduction:
         steps += _member_steps(cls)
     if _hook_takes_keywords(cls, converter):
         converter.note("class-keywords", cls)
-    # A sender's process id lets its later messages bring the attributes up to date.
-    sender = 0 if converter.destination.outlives_process or converter.destination is Destination.PARENT else os.getpid()
     for name, value in sorted(attributes.items(), key=lambda item: _filling_order(cls, *item)):
-        version = _fingerprints(vars(cls)[name], converter) if sender else ()
-        steps.append(Call(_rebuild.fill_class, cls, name, sender, version, value, label=f".{name}"))
+        steps.append(Call(_rebuild.fill_class, cls, name, 0, (), value, label=f".{name}"))
 
     named = resolves(cls)
     # A child's class of a guarded name is another one. A message's reader may be a fork, which has this one.
@@ -70,7 +66,8 @@ def _class(cls: type, converter: Converter) -> Reduction:
     if named and cls.__qualname__ == cls.__name__ and not converter.destination.outlives_process:
         home = globals_for(namespace_of(sys.modules[cls.__module__]), converter)[0]
         steps.insert(0, Call(_rebuild.provide, home, cls.__name__, cls))
-    return then(_rebuild.by_value_class, (token, twin, *make), _rebuild.finish_class, (steps, sender, list(vars(cls))))
+    order = [name for name in vars(cls) if name != "__slotnames__"]  # which pickle adds when it meets an instance
+    return then(_rebuild.by_value_class, (token, twin, *make), _rebuild.finish_class, (steps, 0, order))
 
 
 def _native_class(cls: type, converter: Converter) -> Reduction:
@@ -124,11 +121,6 @@ def _inherited_or(value: Any, name: str, cls: type, converter: Converter) -> Any
             if vars(base).get(name) is value and converter.receiver.can_import(base):
                 return Call(inspect.getattr_static, base, name, None)
     return value
-
-
-def _fingerprints(value: Any, converter: Converter) -> tuple[int, ...]:
-    deep = (fingerprints.deep(value),) if converter.destination is Destination.MESSAGE else ()
-    return fingerprints.shallow(value), *deep
 
 
 def _hook_takes_keywords(cls: type, converter: Converter) -> bool:

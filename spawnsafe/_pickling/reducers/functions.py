@@ -155,7 +155,8 @@ def _renamed(code: types.CodeType) -> types.CodeType:
 def _code(code: types.CodeType, converter: Converter) -> Reduction:
     converter.note("code", code)
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return _rebuild.code, (importlib.util.MAGIC_NUMBER, python, marshal.dumps(code))
+    # marshal's bytes depend on reference counts. Those of a new copy are always the same.
+    return _rebuild.code, (importlib.util.MAGIC_NUMBER, python, marshal.dumps(marshal.loads(marshal.dumps(code))))
 
 
 def _method(method: types.MethodType, converter: Converter) -> Reduction:

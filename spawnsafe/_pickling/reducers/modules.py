@@ -10,7 +10,6 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import names_in, namespace_of, pickles_itself
-from spawnsafe._pickling import fingerprints
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, then
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._project.receiver_imports import is_current
@@ -64,8 +63,6 @@ def _known_token(namespace: dict[str, Any]) -> str | None:
 
 def provide(home: Call, name: str, value: Any, converter: Converter) -> Call:
     """Return the step that gives the receiver a global, unless it has its own."""
-    if converter.destination is Destination.MESSAGE:  # a pool's worker gets the same global with every task
-        return Call(_rebuild.refresh, home, name, fingerprints.deep(value), value)
     return Call(_rebuild.provide, home, name, value, label=f"<global {name}>")
 
 
@@ -106,7 +103,7 @@ def _module(module: types.ModuleType, converter: Converter) -> Reduction:
     home, present = globals_for(namespace, converter)
     steps = [
         Call(_rebuild.provide, home, key, value, label=f".{key}")
-        for key, value in namespace.items()
+        for key, value in namespace.copy().items()
         if key not in _MACHINERY and not present
     ]
     return then(_rebuild.module, (home,), _rebuild.ignore, steps)

@@ -14,9 +14,10 @@ from spawnsafe import _rebuild
 from spawnsafe._base.inspection import has_user_hooks, pickles_itself
 from spawnsafe._pickling.converter import Conversion, Converter, Reduction, Unsendable
 from spawnsafe._pickling.destination import Destination
+from spawnsafe._pickling.reducers import semaphores
 from spawnsafe._platform import system
 from spawnsafe._project.receiver_imports import ReceiverImports
-from spawnsafe._upstream import mp_internals, python_internals
+from spawnsafe._upstream import mp_internals, python_internals, semaphore_internals
 
 # The ends of pipes, and so of queues, that were sent to a spawned child, with what that child can import.
 sent_connections: weakref.WeakKeyDictionary[Any, ReceiverImports] = weakref.WeakKeyDictionary()
@@ -45,12 +46,15 @@ def _semaphore(semaphore: Any, converter: Converter) -> Reduction:
     # A lock from the fork context refuses to be pickled, but a forked child has it already.
     if converter.destination is Destination.FORKED_CHILD:
         return converter.attach(id(semaphore), semaphore)
+    if mp_internals.is_spawning() and semaphore_internals.is_nameless(semaphore):
+        return semaphores.nameless(semaphore, converter)
     return _for_each_child(semaphore, converter)
 
 
 def _queue(queue: Any, converter: Converter) -> Reduction:
     """Record a queue's ends. Each process has both, so nobody waits for one to be closed."""
     converter.once(_queue, set).update(map(id, mp_internals.queue_ends(queue)))
+    semaphores.record_queue(queue, converter)
     return converter.ask(queue) if has_user_hooks(type(queue)) else NotImplemented
 
 
