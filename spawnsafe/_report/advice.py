@@ -89,9 +89,13 @@ CULPRITS = {
         f"Make each Value, Queue or Lock with the spawn context, as in {_SPAWN_CONTEXT}.Lock()",
     ),
     "live-only": Advice("It means something only inside running processes, not in a file or a result.", _OWN_OR_NONE),
+    "credential": Advice(
+        "Code that is saved by value would bring {detail} into the file.",
+        "Have the code read the variable when it runs, through `import os` and `os.environ[name]`.",
+    ),
     "device-tensor": Advice(
         "torch can't share this tensor's device memory with another process. That is so on every device but CUDA, "
-        "and for CUDA memory that came from another process or from cudaMallocAsync.",
+        "on Windows and WSL, and for CUDA memory that came from another process or from cudaMallocAsync.",
         "Send its cpu(), and move that to the device in the child. For a model, call its cpu() before the launch.",
     ),
     "endless-reduce": Advice(
