@@ -92,6 +92,9 @@ class Payload:
     not_inherited: list[NotInherited] = field(default_factory=list)
     # The kinds of note that the root gave rise to, without its extras.
     root_notes: set[str] = field(default_factory=set)
+    # How many of the attachments and of the descriptors belong to the pickles up to the end of the root.
+    root_attachments: int = 0
+    root_descriptors: int = 0
 
     @property
     def attachments(self) -> list[Any]:
@@ -126,6 +129,8 @@ class Writer:
         self.pickler.write(root)
         self.payload.segments.insert(0, (range(start, self.payload.stream.tell()), ""))
         self.payload.root_notes = {note.kind for note in self.payload.notes}
+        self.payload.root_attachments = len(self.payload.converter.attachments)
+        self.payload.root_descriptors = len(self.payload.descriptors)
 
     def write_extra(self, extra: Extra) -> None:
         """Write an extra. The C pickler raises if it can't, so that the tracing pickler finds the path."""
