@@ -168,9 +168,7 @@ WARNINGS = {
         "Plain pickle fails on this object, so spawnsafe wrote the file; loading it needs spawnsafe installed.",
         "Load it with torch.load(path, weights_only=False), or save a state_dict().",
     ),
-    "cold-start": Advice(
-        "The ranks start cold, because {detail}.", "Import that library inside fn, or leave warm off."
-    ),
+    "cold-start": Advice("Children start cold, because {detail}.", "Remove that cause, or pass warm=False."),
     "unrecognised": Advice(
         "spawnsafe does not recognise the internals of this release, and leaves it as it is.", "Upgrade spawnsafe."
     ),
