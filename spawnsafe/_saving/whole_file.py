@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
+
+from spawnsafe._platform import disk
+from spawnsafe._saving import in_place
 
 
 def is_writable(name: Any) -> bool:
@@ -46,7 +50,8 @@ def _drafting(path: str) -> Iterator[IO[bytes]]:
         os.close(os.open(path, os.O_WRONLY))  # replacing a read-only file would succeed
     draft = os.path.join(folder, f".spawnsafe-{os.urandom(6).hex()}.tmp")
     try:
-        file = open(draft, "xb")  # noqa: SIM115
+        # The draft of an existing file is private until it has that file's owner and permissions.
+        file = open(draft, "xb", opener=functools.partial(os.open, mode=0o600 if exists else 0o666))  # noqa: SIM115
     except OSError:
         if not exists:
             raise
@@ -56,10 +61,9 @@ def _drafting(path: str) -> Iterator[IO[bytes]]:
         with file:
             can_replace = not exists or (os.path.dirname(draft) == folder and _take_on_identity(draft, path))
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            disk.sync(file)
         if not (can_replace and _replace(draft, path)):
-            shutil.copyfile(draft, path)
+            in_place.overwrite(path, draft)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
@@ -69,9 +73,9 @@ def _take_on_identity(draft: str, path: str) -> bool:
     """Give the draft the file's owner, permissions and attributes. Return whether it can then stand for the file."""
     old, new = os.stat(path), os.stat(draft)
     try:
-        shutil.copystat(path, draft)
         if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
             shutil.chown(draft, old.st_uid, old.st_gid)
+        shutil.copystat(path, draft)
     except OSError:
         return False
     return old.st_nlink <= 1
