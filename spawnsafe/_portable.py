@@ -7,11 +7,13 @@ import pickle
 import types
 from collections.abc import Callable
 from contextvars import ContextVar
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Reduction, labelled, then
+from spawnsafe._pickling.credentials import pack_without_credentials
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer
 from spawnsafe._project.main_script import reimportable
@@ -49,15 +51,19 @@ class Portable:
         return f"portable({self.__wrapped__!r})"
 
     def __reduce__(self) -> Reduction:
-        # While a process starts, the reader is known to be a child, which imports the same script.
-        receiver = ReceiverImports(reimportable() if mp_internals.is_spawning() else None)
-        destination = Destination.NESTED if mp_internals.is_spawning() else Destination.BYTES
-        packer = Packer(labelled("fn", self), destination, receiver, reductions=hook_answers.get({}))
-        payload = packer.pack()
-        if payload.culprits:
-            raise findings.refusal(payload)
-        warn(findings.describe_warnings(payload, packer))
-        return pickle.loads, (payload.stream.getvalue(),)
+        return _packed(self, may_be_stored=not mp_internals.is_spawning())
+
+
+def _packed(portable: Portable, may_be_stored: bool = False) -> Reduction:
+    # While a process starts, the reader is known to be a child, which imports the same script.
+    receiver = ReceiverImports(reimportable() if mp_internals.is_spawning() else None)
+    destination = Destination.NESTED if mp_internals.is_spawning() else Destination.BYTES
+    packer = Packer(labelled("fn", portable), destination, receiver, reductions=hook_answers.get({}))
+    payload = pack_without_credentials(packer) if may_be_stored else packer.pack()
+    if payload.culprits:
+        raise findings.refusal(payload)
+    warn(findings.describe_warnings(payload, packer))
+    return pickle.loads, (payload.stream.getvalue(),)
 
 
 def _take_apart(portable: Portable) -> Reduction:
@@ -65,3 +71,4 @@ def _take_apart(portable: Portable) -> Reduction:
 
 
 registry.register(Portable, _take_apart)
+ForkingPickler.register(Portable, _packed)  # multiprocessing's pickles go to a process, and not to a file

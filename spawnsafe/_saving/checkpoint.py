@@ -19,6 +19,7 @@ import torch
 
 from spawnsafe import _portable, _rebuild
 from spawnsafe._pickling.converter import Call, Converter, PersistentId, Reduction, labelled
+from spawnsafe._pickling.credentials import pack_without_credentials
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer, can_overflow_stack
 from spawnsafe._pickling.reducers import find_conversion, find_own_hook
@@ -119,7 +120,7 @@ def _dump_converted(
     root = Call(_rebuild.last, Call(_rebuild.check_format, _rebuild.FORMAT), labelled("obj", obj))
     # The script's own classes go by value, since the reader may be another program. One that has them uses its own.
     packer = Packer(root, Destination.FILE, ReceiverImports(None), persistent_id=persistent_id, reductions=answers)
-    payload = packer.pack()
+    payload = pack_without_credentials(packer)
     if payload.culprits:
         raise findings.refusal(payload, like=stock_error)
     return payload.stream.getvalue()
