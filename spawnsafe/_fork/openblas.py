@@ -1,4 +1,8 @@
-"""Accounts for OpenBLAS's threads without forking. They end at any fork, so they are no reason against one."""
+"""Accounts for OpenBLAS's threads without forking. They end at any fork, so they are no reason against one.
+
+threadpoolctl could find the libraries, but importing it sets KMP_DUPLICATE_LIB_OK for the whole program. And once one
+thread has set a count through it, it ignores the limits that the program's other threads ask for.
+"""
 
 from __future__ import annotations
 

@@ -103,7 +103,10 @@ def _frames_of(error: BaseException) -> list[_FrameInfo]:
 
 
 def _make_traceback(infos: list[_FrameInfo]) -> types.TracebackType | None:
-    """Build a real traceback whose frames have the same places, but no variables."""
+    """Build a real traceback whose frames have the same places, but no variables.
+
+    tblib's frames would underline the wrong part of each line, and lose their function's first line.
+    """
     # A frame keeps its callers alive. Made on this thread, it would keep the whole launch.
     with ThreadPoolExecutor(1) as elsewhere:
         frames = list(elsewhere.map(_make_frame, infos))

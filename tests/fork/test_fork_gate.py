@@ -175,7 +175,8 @@ def holding(value):
 def argument_blockers(*arguments):
     report = spawnsafe.check(lambda rank, *_: None, (holding(0), *arguments), load=False)
     found = [blocker for blocker in report.fork_blockers if blocker.kind.startswith(("inherited-", "opaque-"))]
-    assert report.way == "refused" or not found
+    assert report.way == ("refused" if report.fork_blockers else "fork")
+    assert report.culprits[0].kind == "generator"
     return found
 
 

@@ -173,14 +173,17 @@ class CannotBePrinted(RuntimeError):
         raise TypeError
 
 
-@pytest.mark.parametrize("cls", [HoldsAGenerator, FailsToLoad, DiesWhenPickled, CannotBePrinted])
-def test_an_awkward_exception_still_arrives_as_text(cls):
+@pytest.mark.parametrize(
+    ("cls", "travels"),
+    [(HoldsAGenerator, False), (FailsToLoad, False), (DiesWhenPickled, False), (CannotBePrinted, True)],
+)
+def test_an_awkward_exception_still_arrives_as_text(cls, travels):
     def work(rank):
         raise cls("the true cause")
 
     error = failure_of(work)
     assert f"{cls.__name__}: " in str(error) and 'raise cls("the true cause")' in str(error)
-    assert error.__cause__ is None or type(error.__cause__) is cls
+    assert type(error.__cause__) is (cls if travels else type(None))
 
 
 def test_a_rank_that_has_used_up_its_descriptors_can_report():
