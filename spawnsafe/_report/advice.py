@@ -71,6 +71,10 @@ CULPRITS = {
     "unknown-file": Advice(
         "It does not tell exactly which file it reads, and either no file or several files fit.", _OWN_OR_NONE
     ),
+    "shared-memory": Advice(
+        "It lies in shared memory that a new process can't map, and writes to a copy would reach nobody.",
+        "Keep the data in a multiprocessing.RawArray, or in a numpy.memmap of a file that stays in place.",
+    ),
     "hidden-state": Advice("It has state that can't be read, so a copy would behave differently.", _OWN_OR_NONE),
     "connection": Advice(
         "A connection has state, here and at its other end, that two processes can't both keep.", _OWN_OR_NONE
@@ -172,14 +176,6 @@ WARNINGS = {
     "unrecognised": Advice(
         "spawnsafe does not recognise the internals of this release, and leaves it as it is.", "Upgrade spawnsafe."
     ),
-    "shared-map": Advice(
-        "With inherit, what ranks write to this memory map reaches its file.",
-        'To keep the file as it is, open the map with mode "c" or "r".',
-    ),
-    "copied-map": Advice(
-        "This memory map's file can't be opened again, so each rank gets a copy and its writes reach nobody.",
-        "Map a file that keeps its name until the launch.",
-    ),
     "plugin-failed": Advice(
         "This support for a library could not be loaded, so the launch goes on without it{detail}.",
         "Upgrade or uninstall the package that it comes from.",
@@ -228,7 +224,7 @@ CONVERSIONS = {
     "registered-reducer": "sent by its registered reducer",
     "per-process": "made again on first use",
     "reopened": "opened again",
-    "mapped": "mapped from its file again",
+    "mapped": "mapped again",
     "refilled": "filled again with its entries",
     "rebuilt": "built again from its settings",
     "inferred-global": "sent, because code that travels reads it",

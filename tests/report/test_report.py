@@ -133,7 +133,7 @@ def test_each_kind_has_its_own_fix(tmp_path):
         open(reading, "rb") as pipe,
         open(writing, "wb"),
         subprocess.Popen([sys.executable, "-c", ""]) as child,
-        mmap.mmap(-1, 16) as memory,
+        mmap.mmap(-1, 16, access=mmap.ACCESS_COPY) as memory,
     ):
         kinds = {
             "generator": generator(),
