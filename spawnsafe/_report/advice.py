@@ -89,7 +89,8 @@ CULPRITS = {
         f"Send that object too, as another argument.\n{LEAVE_OUT}",
     ),
     "fork-context": Advice(
-        "It was made by multiprocessing's fork context, so only a forked child can use it.",
+        "It was made by multiprocessing's fork context. Such an object reaches only a child that has the parent's "
+        "state, and only if no thread holds it or waits on it, and no forked process shares it.",
         f"Make each Value, Queue or Lock with the spawn context, as in {_SPAWN_CONTEXT}.Lock()",
     ),
     "live-only": Advice("It means something only inside running processes, not in a file or a result.", _OWN_OR_NONE),

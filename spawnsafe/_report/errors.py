@@ -25,6 +25,7 @@ _REFUSED_AS = {
     "bad-reduce": pickle.PicklingError,
     "endless-reduce": RecursionError,
     "device-tensor": RuntimeError,
+    "fork-context": RuntimeError,
 }
 # What plain pickle raises for an object that we convert, by the kind of note.
 _CONVERTED_FROM: dict[str, type[Exception]] = {
