@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import datetime
 import os
-import socket
 import sys
+from collections import Counter
 from typing import Any
 
 from spawnsafe._ipc.protocol import RankConfig
 from spawnsafe._platform import system
+from spawnsafe._upstream import rendezvous_internals
 
 ADDRESS = "127.0.0.1"
-_STORE_TIMEOUT = datetime.timedelta(minutes=30)  # torch's default for a group
-# Kept for the life of the rank. If `fn` destroys the group and makes its own from the variables, torch then reuses
-# this store's server, where a new server would bind every interface.
-_store: Any = None
 
 
 def set_variables(config: RankConfig, rank: int) -> None:
     """Set torchrun's variables and the number of threads. This comes before the script, which may overrule them."""
     group, nprocs = config.group, config.nprocs
-    if group is None or config.listener is None:
+    if group is None:
         return
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs))
-    os.environ.update(MASTER_ADDR=ADDRESS, MASTER_PORT=str(config.listener.getsockname()[1]))
+    os.environ.update(MASTER_ADDR=ADDRESS, MASTER_PORT=str(group.port))
     # Left to themselves, gloo and NCCL listen on the address of the host's name.
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ[name] = os.environ.get(name) or system.LOOPBACK_INTERFACE
@@ -35,22 +31,28 @@ def set_variables(config: RankConfig, rank: int) -> None:
             torch.set_num_threads(group.threads)
 
 
-def join(config: RankConfig, rank: int) -> None:
-    """Select the rank's device and join the group, if the launch has one."""
-    global _store
-    if config.group is None or config.listener is None:
+def join(config: RankConfig, rank: int, store_path: str) -> None:
+    """Select the rank's device and join the group, if the launch has one.
+
+    The ranks meet in a file of the launch's private folder. Any user of the machine could join a store on a port.
+    """
+    if config.group is None:
         return
     import torch
     import torch.distributed as dist
 
     if config.group.device_type is not None:
         getattr(torch, config.group.device_type).set_device(rank)
-    store = _store = _connect(config.listener, rank)
-    own_keys = dist.PrefixStore("spawnsafe", store)  # type: ignore[attr-defined]
-    dist.init_process_group(config.group.backend, store=own_keys, rank=rank, world_size=config.nprocs)
-    store.set(f"joined/{rank}", "")
-    if rank == 0:  # the store ends with this rank, and the others need it until they have joined
-        store.wait([f"joined/{other}" for other in range(config.nprocs)])
+    store = dist.FileStore(store_path)  # type: ignore[attr-defined]
+    groups_of_size: Counter[int] = Counter()
+
+    def unused_keys(world_size: int) -> Any:
+        groups_of_size[world_size] += 1  # a group that `fn` makes must not read the addresses of an earlier one
+        return dist.PrefixStore(f"{world_size}/{groups_of_size[world_size]}", store)  # type: ignore[attr-defined]
+
+    rendezvous_internals.replace_tcp_store(config.group.port, unused_keys)
+    address = f"tcp://{ADDRESS}:{config.group.port}"
+    dist.init_process_group(config.group.backend, address, rank=rank, world_size=config.nprocs)
 
 
 def explain_second_init(config: RankConfig, error: ValueError) -> None:
@@ -66,21 +68,3 @@ def leave(config: RankConfig) -> None:
 
         if dist.is_initialized():
             dist.destroy_process_group()
-
-
-def _connect(listener: socket.socket, rank: int) -> Any:
-    """Connect to the store. Rank 0 serves it, on the parent's socket: TCPStore's own would bind every interface."""
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-    options: dict[str, Any] = {"timeout": _STORE_TIMEOUT, "wait_for_workers": False, "multi_tenant": True}
-    port = listener.getsockname()[1]
-    if rank == 0:
-        options.update(is_master=True, master_listen_fd=listener.detach())
-    listener.close()
-    try:
-        return TCPStore(ADDRESS, port, **options)
-    except RuntimeError as error:
-        if "libuv" not in str(error):
-            raise
-    # Windows wheels lack libuv, and in torch 2.4 it takes no socket.
-    return TCPStore(ADDRESS, port, use_libuv=False, **options)

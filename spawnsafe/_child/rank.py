@@ -72,7 +72,7 @@ class Rank:
     def run(self, rank: int) -> None:
         """Call `fn`, and leave its result for the parent."""
         fn, args, kwargs = self.job
-        process_group.join(self.config, rank)
+        process_group.join(self.config, rank, self.status.writable_path(Status.STORE, 0))
         try:
             result = fn(rank, *args, **kwargs)
         except ValueError as error:

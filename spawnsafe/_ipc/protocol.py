@@ -7,7 +7,6 @@ write `Status` files into the launch's status folder.
 from __future__ import annotations
 
 import enum
-import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,6 +55,7 @@ class GroupConfig:
     backend: str
     device_type: str | None  # set if rank i must select device i of this type
     threads: int
+    port: int
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,6 @@ class RankConfig:
     parent_pid: int
     deadline: float | None = None  # on the monotonic clock
     group: GroupConfig | None = None
-    listener: socket.socket | None = None  # for rank 0 to serve the group's store on
     join: bool = True  # if not, the ranks release each other, because the parent may be busy elsewhere
     keep_results: bool = False
     dry_run: bool = False  # only load, and report what fails
@@ -88,6 +87,7 @@ class Status(enum.Enum):
     EXCEPTION = "exception"  # by rank: the exception itself
     EXCEPTION_SENT = "exception_sent"  # by rank: that file is complete, or will never be
     STATE = "state"  # by rank: checksums of its state, after a failure or a dry run without `inherit`
+    STORE = "store"  # under index 0: the process group's FileStore
     STACK = "stack"  # what faulthandler writes
 
     # Answers to a status request.

@@ -1,8 +1,9 @@
-"""The parent's part of `backend=`: choosing the backend without starting a device, and reserving a port."""
+"""The parent's part of `backend=`: choosing the backend without starting a device."""
 
 from __future__ import annotations
 
 import socket
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -16,6 +17,8 @@ from spawnsafe._upstream import device_internals
 # Device types whose runtime binds each process to a device by LOCAL_RANK, and refuses `set_device`.
 # An integration adds its own.
 bound_by_variables: set[str] = set()
+# For device types whose own `device_count` may not be called.
+device_counters: dict[str, Callable[[], int]] = {}
 
 
 def plan(backend: object, nprocs: int) -> GroupConfig | None:
@@ -36,17 +39,17 @@ def plan(backend: object, nprocs: int) -> GroupConfig | None:
             f"backend={backend!r} needs a {device_type} device for each rank, but nprocs is {nprocs} and {count} "
             f'{"is" if count == 1 else "are"} visible. Start fewer ranks, or run on the CPU with backend="gloo".'
         )
-    if device_type is not None:
-        plugins.activate(f"torch_{device_type}")  # how the packages of out-of-tree devices are named
     selected = None if device_type in bound_by_variables else device_type
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-    return GroupConfig(name, selected, threads=max(1, min(cores, torch.get_num_threads()) // nprocs))
+    return GroupConfig(name, selected, max(1, min(cores, torch.get_num_threads()) // nprocs), _free_port())
 
 
-def listen() -> socket.socket:
-    """Open the store's socket. It is never closed before rank 0 has it, so no other launch can take its port."""
-    return socket.create_server((ADDRESS, 0), backlog=socket.SOMAXCONN)
+def _free_port() -> int:
+    """Return a value for MASTER_PORT. Nothing of ours listens there, but a program may start a store of its own."""
+    with socket.socket() as probe:
+        probe.bind((ADDRESS, 0))
+        return probe.getsockname()[1]
 
 
 def _default_backend() -> tuple[str, str | None]:
@@ -83,4 +86,5 @@ def _why_unusable(backend: str) -> str | None:
 
 
 def _device_count(device_type: str) -> int:
-    return getattr(torch, device_type).device_count()
+    plugins.activate(f"torch_{device_type}")  # how the packages of out-of-tree devices are named
+    return device_counters.get(device_type, getattr(torch, device_type).device_count)()

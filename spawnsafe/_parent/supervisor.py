@@ -24,7 +24,7 @@ from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, RankConfig, RankFailure, Status
 from spawnsafe._ipc.status_dir import StatusDir
-from spawnsafe._parent import diagnosis, errors, process_group, start
+from spawnsafe._parent import diagnosis, errors, start
 from spawnsafe._parent.monitor import Monitor
 from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system
@@ -91,8 +91,7 @@ class Supervisor(abc.ABC):
         with contextlib.ExitStack() as stack:
             if isinstance(source, ChildConfig) and isinstance(source.payload, PayloadFile):
                 stack.callback(source.payload.close)
-            listener = stack.enter_context(process_group.listen()) if group else None
-            self._config = RankConfig(source, nprocs, os.getpid(), self._deadline, group, listener, **flags)
+            self._config = RankConfig(source, nprocs, os.getpid(), self._deadline, group, **flags)
             stack.callback(setattr, self, "_config", None)  # it would keep the caller's objects alive
             self._tree.start_watchdog()
             if self._start_method == "fork":

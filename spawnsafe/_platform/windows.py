@@ -37,7 +37,8 @@ PICKLED_PER_CHILD: tuple[type, ...] = (
     connection.Connection,
     socket.socket,
 )
-DETACHED: dict[str, Any] = {"creationflags": subprocess.DETACHED_PROCESS}
+# A hidden console of its own. With none at all, the interpreter that a venv's python.exe starts would open a window.
+DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}
 
 _CREATE_SUSPENDED = 0x4
 _MOST_WAITED_FOR = 60

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import sys
 from typing import Any
 
@@ -20,6 +21,7 @@ def is_started(device: str) -> bool:
 def whole_tensor(storage: Any) -> Any:
     """Wrap all of a storage in a tensor, which is the only form in which torch shares device memory."""
     torch = sys.modules["torch"]
+    _refuse_cuda_on_windows(storage.device.type)
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -33,8 +35,15 @@ def try_sharing(storage: Any) -> None:
         if rebuild is reductions.rebuild_tensor:  # torch has no way of its own for this device
             reductions.reduce_storage(storage)
     elif storage.nbytes():
+        _refuse_cuda_on_windows("cuda")
         device, _, _, _, counter, offset, *_ = storage._share_cuda_()
         torch.TypedStorage._release_ipc_counter(counter, offset, device=device)  # as a receiver does when it is done
+
+
+def _refuse_cuda_on_windows(device_type: str) -> None:
+    """There, and under WSL, torch raises nothing when it shares CUDA memory, but may zero the sender's tensors."""
+    if device_type == "cuda" and (sys.platform == "win32" or "microsoft" in platform.release().lower()):
+        raise RuntimeError("CUDA tensors can't be shared between processes on Windows or WSL; send the tensor's cpu()")
 
 
 def xla_tensors_to_host(values: list[Any]) -> list[Any]:
@@ -70,5 +79,8 @@ def accelerator_type() -> str | None:
     torch = sys.modules["torch"]
     if not hasattr(torch, "accelerator"):  # before torch 2.6
         return "cuda"
-    device = torch._C._accelerator_getAccelerator()
+    try:
+        device = torch._C._accelerator_getAccelerator()
+    except RuntimeError:  # how torch 2.6 says that there is none
+        return None
     return None if device is None or device.type == "cpu" else device.type

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from harness import wait_until
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 import spawnsafe
@@ -61,20 +62,32 @@ def test_ranks_divide_the_cores_and_a_single_rank_keeps_them():
     assert spawnsafe.run(threads, **GROUP | {"nprocs": 1}) == spawnsafe.run(threads, warm=True)
 
 
-def test_only_loopback_listens_even_if_fn_makes_the_group_again():
+def test_no_store_listens_even_if_fn_makes_the_group_again():
     def work(rank):
-        addresses = listening(psutil.Process())
-        dist.destroy_process_group()
-        dist.init_process_group("gloo")
-        addresses += listening(psutil.Process())
-        result = total(rank), addresses, int(os.environ["MASTER_PORT"])
-        dist.destroy_process_group()
-        return result
+        port, totals, addresses = int(os.environ["MASTER_PORT"]), [total(rank)], listening(psutil.Process())
+        for method in (None, "env://", f"tcp://{os.environ['MASTER_ADDR']}:{port}?rank={rank}&world_size=2"):
+            dist.destroy_process_group()
+            dist.init_process_group("gloo", method)
+            addresses += listening(psutil.Process())
+            totals.append(total(rank))
+        store = dist.distributed_c10d._get_default_store()._underlying_non_prefix_store
+        return totals, addresses, port, os.stat(os.path.dirname(store.path)).st_mode
 
-    for rank, (reduced, addresses, port) in enumerate(spawnsafe.run(work, **GROUP)):
-        assert reduced == 3 and len(addresses) >= 2
+    for totals, addresses, port, mode in spawnsafe.run(work, **GROUP):
+        assert totals == [3] * 4 and mode & 0o077 == 0
         assert all(ipaddress.ip_address(address.ip).is_loopback for address in addresses), addresses
-        assert (port in [address.port for address in addresses]) == (rank == 0)
+        assert addresses and port not in [address.port for address in addresses]
+
+
+def test_the_store_outlives_rank_0():
+    def work(rank):
+        dist.all_gather_object(pids := [None, None], os.getpid())
+        if rank == 0:
+            return None
+        wait_until(lambda: not psutil.pid_exists(pids[0]))
+        return dist.new_group([1], use_local_synchronization=True).size()
+
+    assert spawnsafe.run(work, **GROUP) == [None, 1]
 
 
 def test_a_second_init_in_fn_gets_torchs_error_and_the_fix():
@@ -175,7 +188,9 @@ def test_a_bad_name_is_refused_before_any_work(backend, error, words):
 @pytest.mark.parametrize(("device", "selected"), [("npu", "npu"), ("tpu", None)])
 def test_the_plan_for_a_backend_of_an_out_of_tree_device(monkeypatch, device, selected):
     """No such device is here, so this stops at the plan. TorchTPU binds each rank to its chip by itself."""
-    monkeypatch.setattr(torch, device, types.SimpleNamespace(device_count=lambda: 4, set_device=None), raising=False)
+    own_count = None if device == "tpu" else lambda: 4  # TorchTPU lets only torch call its own
+    monkeypatch.setattr(torch, device, types.SimpleNamespace(device_count=own_count, set_device=None), raising=False)
+    monkeypatch.setattr(torch, "accelerator", types.SimpleNamespace(device_count=lambda: 4), raising=False)
     monkeypatch.setitem(dist.Backend.backend_capability, "custom", [device])
     monkeypatch.setattr(dist.Backend, "backend_list", [*dist.Backend.backend_list, "custom"])
     assert process_group.plan("custom", 4).device_type == selected
