@@ -8,10 +8,11 @@ import sys
 from multiprocessing import connection, heap
 
 from spawnsafe._fork.process import in_jupyter_kernel
-from spawnsafe._platform import linux
+from spawnsafe._platform import anonymous_memory, linux
 from spawnsafe._upstream import mp_internals
 
 _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/shm/torch_", "/dev/nvidia")
+_TENSORS = f"/memfd:{anonymous_memory.NAME}"
 
 
 def unexplained(harmless_files: set[str]) -> dict[int, str]:
@@ -25,7 +26,7 @@ def unexplained(harmless_files: set[str]) -> dict[int, str]:
     return {
         number: target
         for number, target in targets.items()
-        if number not in known and target not in known_targets and not target.startswith(_STATELESS)
+        if number not in known and target not in known_targets and not target.startswith((*_STATELESS, _TENSORS))
     }
 
 

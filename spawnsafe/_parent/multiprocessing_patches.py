@@ -14,6 +14,7 @@ from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
     from spawnsafe._ipc.process_stub import Popen
+    from spawnsafe._pickling.message_tensors import MessageTensors
     from spawnsafe._pickling.pack import Payload
     from spawnsafe._project.receiver_imports import ReceiverImports
     from spawnsafe._upstream.python_internals import Channel
@@ -65,11 +66,13 @@ def _dumps(cls: type, obj: Any, protocol: int | None = None) -> memoryview:
     return dumps(obj, protocol)
 
 
-def dumps(obj: Any, protocol: int | None, channel: Channel | None = None) -> memoryview:
+def dumps(
+    obj: Any, protocol: int | None, channel: Channel | None = None, tensors: MessageTensors | None = None
+) -> memoryview:
     """Pickle a message for a queue, a pipe or a pool."""
     from spawnsafe._pickling import messages
 
-    return messages.dumps(obj, protocol, children, _refusal, channel)
+    return messages.dumps(obj, protocol, children, _refusal, channel, tensors)
 
 
 def _refusal(payload: Payload) -> BaseException:

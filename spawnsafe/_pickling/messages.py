@@ -18,8 +18,10 @@ from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import is_storage
+from spawnsafe._pickling import late_names
 from spawnsafe._pickling.converter import Call, Converter, Reduction, labelled
 from spawnsafe._pickling.destination import Destination
+from spawnsafe._pickling.message_tensors import MessageTensors
 from spawnsafe._pickling.pack import Payload
 from spawnsafe._pickling.reachable import ReachableCode
 from spawnsafe._pickling.reducers import CODE_TYPES, find_code_conversion, inferred, modules
@@ -46,15 +48,17 @@ def dumps(
     children: ReceiverImports | None,
     refuse: Callable[[Payload], BaseException] | None = None,
     channel: Channel | None = None,
+    tensors: MessageTensors | None = None,
 ) -> memoryview:
     """Stand in for `ForkingPickler.dumps`.
 
     `children` is what this process's latest spawned children can import, if it has any.
     `refuse` makes the error for a pool's task that can't be sent.
     `channel` is where the message will be written. Without it, that is read from multiprocessing's frames.
+    `tensors` takes the CPU tensors. Without it, torch moves them to shared memory.
     """
     pickler = _MessagePickler(stream := io.BytesIO(), protocol)
-    pickler.children, pickler.channel = children, channel
+    pickler.children, pickler.channel, pickler.tensors = children, channel, tensors
     try:
         pickler.dump(obj)
     except Exception:
@@ -62,7 +66,7 @@ def dumps(
         # Plain pickle would have sent a name, and the reader may have it after all.
         if pickler.distrusted_a_name and not (reader.is_pool_worker and pickler.sent_missing_name):
             with contextlib.suppress(Exception):
-                return _dumps_for(Reader(_SAME_NAMES), obj, protocol, _MessagePickler)
+                return _dumps_for(Reader(_SAME_NAMES), obj, protocol, _MessagePickler, tensors)
         if refuse is None or not reader.is_pool_worker or not (payload := _trace(obj, reader.imports)).culprits:
             raise
     else:
@@ -88,6 +92,7 @@ class _MessagePickler(ForkingPickler):
 
     children: ReceiverImports | None = None
     channel: Channel | None = None
+    tensors: MessageTensors | None = None
     reader: Reader | None = None
     converter: Converter | None = None
     # The script's functions and classes that went by name.
@@ -110,7 +115,9 @@ class _MessagePickler(ForkingPickler):
     def reducer_override(self, obj: Any) -> Reduction:
         if not issubclass(type(obj), CODE_TYPES):
             self.latest_type = type(obj)
-            return NotImplemented
+            return NotImplemented if self.tensors is None else self.tensors.reduce(obj)
+        if self.channel and self.channel.is_from_child and (reduction := late_names.reduce(obj)):
+            return reduction
         # Every batch from a DataLoader names a few of torch's functions, so those get a short cut.
         module = getattr(obj, "__module__", "__main__")
         if module not in MAIN_NAMES and (self.children or _SAME_NAMES).can_import(obj):
@@ -139,9 +146,11 @@ class _GlobalPickler(_MessagePickler):
         return super().reducer_override(obj)
 
 
-def _dumps_for(reader: Reader, obj: Any, protocol: int | None, cls: type[_MessagePickler]) -> memoryview:
+def _dumps_for(
+    reader: Reader, obj: Any, protocol: int | None, cls: type[_MessagePickler], tensors: MessageTensors | None = None
+) -> memoryview:
     pickler = cls(stream := io.BytesIO(), protocol)
-    pickler.reader = reader
+    pickler.reader, pickler.tensors = reader, tensors
     pickler.dump(obj)
     return stream.getbuffer()
 

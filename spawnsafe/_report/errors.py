@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from spawnsafe._pickling.pack import Payload
 
 # What torch raises when it runs short while sharing tensors.
-SHORTAGE_CLASSES = {"shared-memory": (RuntimeError,), "open-files": (RuntimeError, OSError)}
+SHORTAGE_CLASSES = {"open-files": (RuntimeError, OSError)}
 # What plain pickle raises where our reducers refuse, by the kind of finding. For all other kinds it is TypeError.
 _REFUSED_AS = {
     "native-class": pickle.PicklingError,

@@ -31,14 +31,6 @@ def add_to(report: Report, payload: Payload) -> None:
     report.largest_shared = _largest(parts, lambda p: within(storages, p), report.shared_bytes)
 
 
-def largest_storages(payload: Payload, storages: list[Any]) -> list[Finding]:
-    locations = payload.tracer.attachment_locations if payload.tracer else {}
-    wanted = {id(storage) for storage in storages}
-    found = [(thing.nbytes(), index) for index, thing in enumerate(payload.attachments) if id(thing) in wanted]
-    found.sort(key=lambda entry: -entry[0])
-    return [_part(locations.get(index), size) for size, index in found[:_SHOWN]]
-
-
 def _running_total(payload: Payload, size: Callable[[Any], int]) -> list[int]:
     return [0, *itertools.accumulate(map(size, payload.attachments))]
 

@@ -119,6 +119,13 @@ class Channel(NamedTuple):
     connection: Any = None
     is_queue: bool = False
     is_task: bool = False
+    is_from_child: bool = False
+
+
+def rebind_queue_ends(queue: Any) -> None:
+    """Make a queue that has not been used yet look up the methods of its pipe's ends again."""
+    if hasattr(queue, "_reset"):  # a SimpleQueue does so at each call
+        queue._reset()
 
 
 def channel_being_written() -> Channel:

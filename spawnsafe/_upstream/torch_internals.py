@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import ctypes
 import functools
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -49,6 +50,12 @@ def is_tensor_subclass_rebuild(function: object) -> bool:
     return function is torch._tensor._rebuild_from_type_v2
 
 
+def is_strided_rebuild(function: object) -> bool:
+    import torch
+
+    return function in (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3)
+
+
 def parameter_state(reduction: tuple[Any, ...]) -> Any:
     """Return the attributes in what `Parameter.__reduce_ex__` returned, if it had any."""
     return reduction[1][3] if len(reduction[1]) > 3 else None
@@ -83,15 +90,61 @@ def new_shared_storage(size: int) -> Any:
     return torch.UntypedStorage._new_shared(size)
 
 
-def can_move_storage() -> bool:
+def wrap_new_shared_storage(allocate: Callable[[Callable[[], Any], int], Any]) -> None:
+    """Have `allocate(stock, size)` make the CPU storages into which collate functions stack a batch."""
     import torch
 
-    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+    stock = torch.UntypedStorage._new_shared
+
+    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+        make = functools.partial(stock, size, device=device)
+        return allocate(make, size) if torch.device(device).type == "cpu" else make()
+
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[assignment]
+
+
+def storage_in_file(fd: int, size: int) -> Any:
+    """Return a storage that torch takes for one of its own shared ones, and that has its own copy of the descriptor."""
+    import torch
+
+    storage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)
+    os.set_inheritable(storage_descriptor(storage), False)
+    return storage
+
+
+def storage_descriptor(storage: Any) -> int:
+    return storage._get_shared_fd()
+
+
+def reduce_by_descriptor(storage: Any) -> tuple[Any, ...]:
+    """Reduce a storage from `storage_in_file` as the sharing strategy "file_descriptor" does."""
+    from multiprocessing import reduction
+
+    from torch.multiprocessing import reductions
+
+    fd = storage_descriptor(storage)
+    reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
+    return reductions.rebuild_storage_fd, (type(storage), reduction.DupFd(fd), storage.nbytes())
 
 
 def move_storage(storage: Any, destination: Any) -> None:
     """Point a storage, and so every tensor that views it, at another storage's memory."""
-    storage._swap_data_ptr_(destination)
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(destination)
+        return
+    # Before torch 2.13. In each such release, a StorageImpl has its DataPtr of four words after its first 16 bytes.
+    ours, theirs = ((ctypes.c_size_t * 4).from_address(each._cdata + 16) for each in (storage, destination))
+    if (storage.data_ptr(), destination.data_ptr()) != (ours[0], theirs[0]):
+        raise RuntimeError("spawnsafe can't share tensors with this build of torch; upgrade to torch 2.13 or later")
+    ours[:], theirs[:] = theirs[:], ours[:]
+
+
+def worker_error() -> Any:
+    """Wrap the exception that is being handled, for a DataLoader to raise in place of a batch."""
+    import torch
+
+    worker: Any = torch.utils.data.get_worker_info()
+    return torch._utils.ExceptionWrapper(where=f"in DataLoader worker process {worker.id}, while it sent a batch")
 
 
 # The attributes in which a Module keeps what is typed as `module.name`.

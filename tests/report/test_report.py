@@ -307,33 +307,6 @@ def test_too_few_descriptors(programs):
     )
 
 
-def test_too_little_shared_memory(programs):
-    mount = "mount -t tmpfs -o size=8m tmpfs /dev/shm"
-    unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    if sys.platform != "linux" or subprocess.run([*unshare, mount], capture_output=True).returncode:
-        pytest.skip("can't mount a small /dev/shm here")
-    script = programs.write(
-        "main.py",
-        ROOM
-        + """
-    def work(rank):
-        assert rank == 0 or len(table)
-
-    if __name__ == "__main__":
-        model = torch.nn.Sequential(torch.nn.Linear(10, 10), torch.nn.Linear(2000, 2000))
-        print(refusal(model))
-        assert not any(parameter.is_shared() for parameter in model.parameters()) and not os.listdir("/dev/shm")
-        table = torch.zeros(10**7)
-        spawnsafe.spawn(work)
-    """,
-    )
-    command = [*unshare, f'{mount} && exec "$0" "$1"', sys.executable, script]
-    ran = subprocess.run(command, env=programs.environment(), capture_output=True, text=True, timeout=120)
-    assert ran.returncode == 0 and "<global table>" in ran.stderr, ran.stderr
-    for expected in ("needs 16.0 MB", "8.4 MB is free", "args[0][1].weight (16.0 MB)", "--shm-size"):
-        assert expected in ran.stdout
-
-
 def test_the_suggested_getstate_leaves_out_every_culprit_of_its_class():
     class Tables:
         def __init__(self):

@@ -187,10 +187,9 @@ def test_tensors_and_storages():
     assert torch_internals.storage_identity(storage) == torch_internals.storage_identity(tensor[1:].untyped_storage())
     assert type(torch_internals.typed_storage(storage)) is torch.TypedStorage
     shared = torch_internals.new_shared_storage(16)
-    assert shared.is_shared() and torch_internals.can_move_storage() >= (torch.__version__ >= "2.13")
-    if torch_internals.can_move_storage():
-        torch_internals.move_storage(storage, shared[8:])
-        assert tensor.data_ptr() == shared.data_ptr() + 8
+    assert shared.is_shared()
+    torch_internals.move_storage(storage, shared[8:])
+    assert tensor.data_ptr() == shared.data_ptr() + 8
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,0 +1,113 @@
+"""Takes the CPU tensors out of a message's pickle, and works out which bytes of their storages must travel."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import sys
+from typing import Any, NamedTuple
+
+from spawnsafe import _rebuild
+from spawnsafe._pickling import load
+from spawnsafe._pickling.converter import Converter, Reduction
+from spawnsafe._pickling.destination import Destination
+from spawnsafe._pickling.reducers import find_code_conversion, tensors
+from spawnsafe._project.receiver_imports import ReceiverImports
+from spawnsafe._upstream import mp_internals, torch_internals
+
+# Up to this size a storage travels whole, however little of it is used.
+_SMALL_STORAGE = 1 << 14
+_LARGEST_ITEM = 16
+
+
+class View(NamedTuple):
+    """A tensor: its number in the message, and how it lies in its storage."""
+
+    number: int
+    dtype: Any
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def span(self) -> tuple[int, int]:
+        """Return the bytes from its first element to its last, widened so that any dtype can start at either end."""
+        last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+        start, stop = (at * self.dtype.itemsize for at in (self.offset, self.offset + last + 1))
+        return (start - start % _LARGEST_ITEM, stop + -stop % _LARGEST_ITEM) if all(self.shape) else (0, 0)
+
+
+class MessageTensors:
+    """The storages that one message uses, each with its views. The pickle has only each view's number."""
+
+    def __init__(self, with_attributes: bool = True) -> None:
+        self.storages: dict[int, tuple[Any, list[View]]] = {}
+        self.count = 0
+        # Whether to send the attributes of plain tensors, which torch drops, and whether any has some.
+        self._with_attributes, self.met_attributes = with_attributes, False
+
+    def reduce(self, obj: Any) -> Reduction:
+        torch, cls = sys.modules.get("torch"), type(obj)
+        if torch is None:
+            return NotImplemented
+        if cls is torch.UntypedStorage and obj.device.type == "cpu":
+            return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj),)
+        if not issubclass(cls, torch.Tensor):
+            return NotImplemented
+        if cls not in (torch.Tensor, torch.nn.Parameter):
+            return NotImplemented if cls in mp_internals.forking_reducers() else self._convert(obj)
+        if not obj.is_cpu or obj.layout is not torch.strided or obj.is_nested or not obj.is_leaf:
+            return NotImplemented  # torch's reducer refuses it, or takes it apart into storages
+        if vars(obj):
+            self.met_attributes = True
+            return self._convert(obj) if self._with_attributes else NotImplemented
+        if cls is not torch.Tensor or obj.requires_grad or obj.is_quantized or obj.is_conj() or obj.is_neg():
+            return self._convert(obj)
+        storage = obj.untyped_storage()
+        views = self.storages.setdefault(torch_internals.storage_identity(storage), (storage, []))[1]
+        views.append(View(self.count, obj.dtype, obj.storage_offset(), tuple(obj.shape), obj.stride()))
+        self.count += 1
+        return load.attached, (self.count - 1,)
+
+    def _convert(self, tensor: Any) -> Reduction:
+        """Reduce a tensor that is more than a view of a storage, as a launch does."""
+        conversion = tensors.for_class(type(tensor))
+        reduction = conversion(tensor, self._converter) if conversion else NotImplemented
+        if reduction is not NotImplemented and reduction[0] is _rebuild.tensor_subclass:
+            cls, rebuild, args = reduction[1]
+            if torch_internals.is_strided_rebuild(rebuild) and not tensor.requires_grad:
+                # As a plain view it takes along only the part of its storage that it uses.
+                return reduction[0], (cls, _rebuild.last, (rebuild(*args),)), *reduction[2:]
+        return reduction
+
+    @functools.cached_property
+    def _converter(self) -> Converter:
+        return Converter(Destination.MESSAGE, ReceiverImports.with_all_names(), find_code_conversion)
+
+
+def used_parts(size: int, views: list[View]) -> tuple[list[tuple[int, int]], list[View]]:
+    """Return the start and length of each part of a storage to send, and the views as they lie in the joined parts.
+
+    A sample is often one row of a tensor that holds the whole dataset.
+    """
+    if size <= _SMALL_STORAGE:
+        return [(0, size)], views
+    starts: list[int] = []
+    stops: list[int] = []
+    for start, stop in sorted(view.span() for view in views):
+        if stops and start <= stops[-1]:
+            stops[-1] = max(stops[-1], stop)
+        else:
+            starts.append(start)
+            stops.append(stop)
+    parts = [(start, min(stop, size) - start) for start, stop in zip(starts, stops, strict=True)]
+    if 2 * sum(length for _, length in parts) >= size:
+        return [(0, size)], views
+    left_out, end = [], 0
+    for start, length in parts:
+        left_out.append(start - end)
+        end += length
+    moved = []
+    for view in views:
+        shift = left_out[bisect.bisect_right(starts, view.span()[0]) - 1] // view.dtype.itemsize
+        moved.append(view._replace(offset=view.offset - shift if all(view.shape) else 0))
+    return parts, moved
