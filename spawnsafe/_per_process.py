@@ -129,9 +129,9 @@ class PerProcess(ObjectProxy):  # type: ignore[misc]
         return restore(self._self_source.factory, self._self_source.place)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = self.__copy__()
-        twin._self_source.factory = copy.deepcopy(self._self_source.factory, memo)
-        return twin
+        duplicate = memo[id(self)] = self.__copy__()
+        duplicate._self_source.factory = copy.deepcopy(self._self_source.factory, memo)
+        return duplicate
 
     def __reduce__(self) -> Reduction:
         return restore, (_for_plain_pickle(self._self_source.factory), self._self_source.place)

@@ -98,11 +98,13 @@ class Programs:
 
 
 def warm_processes():
-    """The ids of this process's warm server or spares. A warm child has the same command line."""
+    """The ids of this process's servers or spares. A warm child has the same command line."""
     client = sys.modules.get("spawnsafe._warm.client")
     held = vars(client._client.source) if client and client._client.source else {}
-    server = [held["_server"].process.pid] if held.get("_server") else []
-    return server + [spare.child.popen.pid for spare in held.get("_spares", ())]
+    templates = client and client._client.templates
+    loaded = [templates._project, *templates._templates.values()] if templates else []
+    servers = filter(None, [held.get("_server"), *(each.server for each in loaded)])
+    return [server.process.pid for server in servers] + [spare.child.popen.pid for spare in held.get("_spares", ())]
 
 
 def own_ranks():

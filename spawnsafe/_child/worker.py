@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import multiprocessing
 import os
 import shutil
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from spawnsafe._child.bootstrap import bootstrap
+from spawnsafe._ipc.payload_file import MappedPayload, PayloadHandle
 from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._platform import running_child, system
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
 from spawnsafe._upstream import mp_internals
 
+# Among a process's settings, this says that its workers start warm unless they are told otherwise.
+WARM = "spawnsafe_warm"
+
 
 def load(config: ChildConfig, answer: Any) -> Any:
     """Return the Process that a plain start has sent. `answer` is a pipe, if the parent waits for the import."""
+    running_child.hide_from_programs()
     try:
         payload = bootstrap(config)
     except Exception:
@@ -28,8 +36,37 @@ def load(config: ChildConfig, answer: Any) -> Any:
     if answer is not None:
         with answer:
             answer.send(True)
-    process, left_out = payload.load()
+    return _with_warnings(*payload.load())
+
+
+class NoPayload:
+    """Takes the place of a config's payload in a process that only imports the project."""
+
+    def open(self) -> None:
+        pass
+
+
+# In a template and its workers: what finishes the load that the template has begun.
+_load_rest: list[Callable[[MappedPayload], tuple[Any, list[Any]]]] = []
+
+
+def load_template(payload: PayloadHandle) -> None:
+    """Load the parent's state and the Process, in a process that has imported the project."""
+    _load_rest.append(payload.open().load_through_root())
+
+
+def load_forked(payload: PayloadHandle) -> Any:
+    """Return the Process, in a fork of a template or of a process that has imported the project."""
+    return _with_warnings(*(_load_rest[0] if _load_rest else MappedPayload.load)(payload.open()))
+
+
+def _with_warnings(process: Any, left_out: list[Any]) -> Any:
     warn(Report(warnings=findings.left_out(left_out)))
+    return process
+
+
+def with_warm_workers(process: Any) -> Any:
+    mp_internals.process_settings(process)[WARM] = True
     return process
 
 
@@ -49,14 +86,23 @@ def end_with_parent(process: Any) -> Any:
 def _run_watched(process: Any, run: Any) -> None:
     del vars(process)["run"]
     settings = mp_internals.process_settings(process)
-    arguments = (settings, settings.get("tempdir"))
-    threading.Thread(target=_watch_parent, args=arguments, name="spawnsafe-parent-watch", daemon=True).start()
+    remove_folder = functools.partial(_remove_own_folder, settings, settings.get("tempdir"))
+    atexit.register(remove_folder)
+    threading.Thread(target=_watch_parent, args=[remove_folder], name="spawnsafe-parent-watch", daemon=True).start()
     run()
 
 
-def _watch_parent(settings: dict[str, Any], parents_folder: str | None) -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        if settings.get("tempdir") != parents_folder:
-            shutil.rmtree(settings["tempdir"], ignore_errors=True)
+def _watch_parent(before_exit: Callable[[], None]) -> None:
+    if (parent := multiprocessing.parent_process()) is not None and parent.pid is not None:
+        # A child that the parent has forked keeps the sentinel open.
+        while parent.is_alive() and (os.getppid() == parent.pid or system.is_alive(parent.pid)):
+            parent.join(1)
+        before_exit()
         os._exit(1)
+
+
+def _remove_own_folder(settings: dict[str, Any], parents_folder: str | None) -> None:
+    """Remove multiprocessing's temporary folder, and keep a queue's thread that is still at work from making one."""
+    folder, settings["tempdir"] = settings.get("tempdir"), os.devnull
+    if folder not in (None, os.devnull, parents_folder):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from multiprocessing import reduction
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+from spawnsafe._base.gc_pause import OLDEST, gc_paused
 from spawnsafe._base.inspection import is_storage
 from spawnsafe._ipc import shared_memory
 from spawnsafe._ipc.limits import ALIGNMENT
@@ -37,11 +38,29 @@ class StorageInFile(NamedTuple):
     device: str
 
 
-def write(payload: Payload, file: IO[bytes], is_copied: IsCopied) -> list[Any]:
+class Part(NamedTuple):
+    """Which of a payload's attachments and descriptors a reader gets."""
+
+    attachments: slice = slice(None)
+    descriptors: slice = slice(None)
+
+    @classmethod
+    def through_root(cls, payload: Payload) -> Part:
+        return cls(slice(payload.root_attachments), slice(payload.root_descriptors))
+
+    @classmethod
+    def after_root(cls, payload: Payload) -> Part:
+        return cls(slice(payload.root_attachments, None), slice(payload.root_descriptors, None))
+
+
+WHOLE = Part()
+
+
+def write(payload: Payload, file: IO[bytes], is_copied: IsCopied, part: Part = WHOLE) -> list[Any]:
     """Write a payload. Return its attachments, with a place in the file for each one that went there."""
     file.write(payload.stream.getbuffer())
     attachments = []
-    for thing in payload.attachments:
+    for thing in payload.attachments[part.attachments]:
         if type(thing) is pickle.PickleBuffer:
             thing = BufferInFile(_append(file, thing.raw()))
         elif is_storage(thing) and is_copied(thing):
@@ -85,6 +104,31 @@ class MappedPayload:
         with load.attaching(self._attachments):
             return load.find_failures(self._map, self._segments)
 
+    def load_through_root(self) -> Callable[[MappedPayload], tuple[Any, list[Any]]]:
+        """Load the root and the steps before it, none of which may fail.
+
+        Return a function like `load`. It takes the `Part.after_root` of any payload that begins as this one does.
+        """
+        stream, attachments, end = _Stream(self._map), self._attachments, self._segments[0][0].stop
+        unpickler = pickle.Unpickler(stream)
+        with load.attaching(attachments), gc_paused(OLDEST):
+            while stream.map.tell() < end:
+                root = unpickler.load()
+        del stream.map
+
+        def load_rest(later: MappedPayload) -> tuple[Any, list[Any]]:
+            stream.map = later._map
+            stream.map.seek(end)
+            with load.attaching([*attachments, *later._attachments]):
+                for start in sorted(span.start for span, _ in later._segments if span.start >= end):
+                    try:
+                        unpickler.load()
+                    except Exception:
+                        return tolerant_load.load_rest(stream.map, later._segments, start, unpickler.memo.copy(), root)
+            return root, []
+
+        return load_rest
+
     def _resolve(self, thing: Any) -> Any:
         if type(thing) not in (BufferInFile, StorageInFile):
             return thing
@@ -97,19 +141,39 @@ class MappedPayload:
         return (data.to(self._place(thing.device), copy=True) if self._place else data).untyped_storage()
 
 
+class _Stream:
+    """Lets an unpickler go on in another map. Giving its memo to a new one would touch every object's page."""
+
+    def __init__(self, first: mmap.mmap) -> None:
+        self.map = first
+
+    def read(self, size: int) -> bytes:
+        return self.map.read(size)
+
+    def readline(self) -> bytes:
+        return self.map.readline()
+
+
 class PayloadFile:
     """The parent's end. Pickle it while a process starts, and it loads there as a `PayloadHandle`.
 
     The bytes bypass multiprocessing's start-up pipe, where more than 64 kB makes children start one after another.
     """
 
-    def __init__(self, payload: Payload, nprocs: int, start_method: str, is_copied: IsCopied = lambda _: False) -> None:
-        self._segments, self._descriptors = payload.segments, payload.descriptors
+    def __init__(
+        self,
+        payload: Payload,
+        nprocs: int,
+        start_method: str,
+        is_copied: IsCopied = lambda _: False,
+        part: Part = WHOLE,
+    ) -> None:
+        self._segments, self._descriptors = payload.segments, dict(list(payload.descriptors.items())[part.descriptors])
         self._payload: Payload | None = payload
         self._file = system.anonymous_file()
         self._manifest: IO[bytes] | None = None
         try:
-            self._attachments = write(payload, self._file, is_copied)
+            self._attachments = write(payload, self._file, is_copied, part)
             shared_memory.share(self._attachments, nprocs, start_method)
         except BaseException:
             self.close()

@@ -34,12 +34,12 @@ system.after_fork_in_child(_new_lock)
 
 def spawn_child(name: str, make_process: Call, popen: Popen, multiprocessing_imports_main: bool = False) -> Any:
     """Start a child that gets its Process object from `make_process`. Return its popen object."""
-    with _main_script_import(multiprocessing_imports_main):
+    with main_script_import(multiprocessing_imports_main):
         return popen(mp_internals.ProcessStub(name, make_process.__reduce__))
 
 
 @contextlib.contextmanager
-def _main_script_import(wanted: bool) -> Iterator[None]:
+def main_script_import(wanted: bool) -> Iterator[None]:
     """Say whether multiprocessing imports the script in the children that this thread starts.
 
     Usually it must not: our bootstrap does the import, in order to report a failure and to leave it out if need be.
@@ -49,6 +49,8 @@ def _main_script_import(wanted: bool) -> Iterator[None]:
     def preparation(name: str) -> dict[str, Any]:
         unset = multiprocessing.get_start_method(allow_none=True) is None
         data = stock(name)
+        if threading.get_ident() == thread and data["start_method"] not in multiprocessing.get_all_start_methods():
+            data["start_method"] = "spawn"  # the child doesn't know a library's own, such as joblib's "loky"
         if threading.get_ident() == thread and not wanted:
             data.pop(mp_internals.MAIN_FROM_NAME, None)
             data.pop(mp_internals.MAIN_FROM_PATH, None)

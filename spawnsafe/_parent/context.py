@@ -32,6 +32,10 @@ class Context(context.SpawnContext):
         is_default = (warm, inherit) == SpawnProcess._spawnsafe_options
         namespace = {"_spawnsafe_options": (warm, inherit)}
         self.Process = SpawnProcess if is_default else type("SpawnProcess", (SpawnProcess,), namespace)  # type: ignore[misc]
+        workers.start_early(workers.worker_options(warm, inherit))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Context, self.Process._spawnsafe_options  # type: ignore[attr-defined]
 
     def Queue(self, maxsize: int = 0) -> Any:
         return queues.converting(queues.Queue(maxsize, ctx=self))

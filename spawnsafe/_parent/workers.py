@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import multiprocessing
+import traceback
 from collections.abc import Callable
 from multiprocessing import queues
 from typing import Any
@@ -20,20 +22,24 @@ from spawnsafe._ipc.process_stub import Popen, spawn_child
 from spawnsafe._ipc.protocol import ChildConfig
 from spawnsafe._parent import multiprocessing_patches, preflight, script_trial
 from spawnsafe._pickling.converter import Call
-from spawnsafe._pickling.pack import Packer
+from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.reducers.processes import sent_connections
+from spawnsafe._project.main_script import reimportable
 from spawnsafe._report import findings
 from spawnsafe._report.report import warn
 from spawnsafe._upstream import mp_internals
 
 _LOADER_PARAMETERS = {"index_queue", "data_queue", "worker_id", "num_workers"}
-_PER_WORKER = {"index_queue", "worker_id", "worker_state"}  # the last is torchdata's
+# What differs between a loader's workers or between its epochs. The last is torchdata's.
+_PER_WORKER = {"index_queue", "worker_id", "data_queue", "done_event", "base_seed", "shared_seed", "worker_state"}
 # The attribute of an iterator's result queue that holds its _Starter, until the last worker has started.
 _STARTER = "_spawnsafe_starter"
 
 
 def worker_options(warm: Any = None, inherit: Any = None) -> Options:
     """Read the options of a plain start. A bad value of a variable that only launches use does no harm here."""
+    if warm is None:
+        warm = mp_internals.process_settings(multiprocessing.current_process()).get(worker.WARM)
     keywords: Any = {"warm": warm, "inherit": inherit, "fork": "never", "grace_period": 0, "log": "off"}
     return read_options(keywords, for_workers=True)
 
@@ -52,6 +58,14 @@ def start_worker(process: Any, popen: Popen, method: str, options: Options, ends
                 started = starter.start(process, {}, ends_with_parent)
         if started is not None:
             return started
+
+
+def start_early(options: Options) -> None:
+    """Start the warm process now, so that its imports overlap the rest of the program's set-up."""
+    if options.warm and not mp_internals.is_bootstrapping() and not multiprocessing.current_process().daemon:
+        from spawnsafe._warm import client
+
+        client.start_early(lambda: reimportable(in_any_doubt=False) is not None)
 
 
 def child_config(file: PayloadFile, packer: Packer) -> ChildConfig:
@@ -80,7 +94,7 @@ class _Starter(contextlib.ExitStack):
     """Packs a Process once, and starts `count` children that load it."""
 
     def __init__(
-        self, process: Any, popen: Popen, method: str, options: Options, count: int = 1, will_repeat: bool = True
+        self, process: Any, popen: Popen, method: str, options: Options, count: int = 1, loader: Any = None
     ) -> None:
         super().__init__()
         packer = preflight.worker_packer(process, script_trial.script_to_import(options.imports_in_any_doubt), options)
@@ -92,20 +106,40 @@ class _Starter(contextlib.ExitStack):
         self._server_imports_main = method == "forkserver" and not options.warm
         with contextlib.ExitStack() as stack:
             stack.callback(payload.close)
-            if options.warm:
-                from spawnsafe._warm import client
+            self._forked: PayloadFile | None = None  # what workers that are forked with the project imported still lack
+            if options.warm and loader is not None and packer.start.has_parents_state:
+                self._fork_loaded(loader, count, packer, payload, stack)
+            if self._forked is None:
+                if options.warm:
+                    from spawnsafe._warm import client
 
-                self._popen = stack.enter_context(client.reserve(self.receiver, report, count, will_repeat=will_repeat))
-            file = stack.enter_context(contextlib.closing(PayloadFile(payload, count, method)))
-            self._config = child_config(file, packer)
+                    will_repeat = not getattr(loader, "persistent_workers", False)
+                    reserved = client.reserve(self.receiver, report, count, will_repeat=will_repeat)
+                    self._popen = stack.enter_context(reserved)
+                file = stack.enter_context(contextlib.closing(PayloadFile(payload, count, method)))
+                self._config = child_config(file, packer)
             warn(report)
             self.push(stack.pop_all())
+
+    def _fork_loaded(
+        self, loader: Any, count: int, packer: Packer, payload: Payload, stack: contextlib.ExitStack
+    ) -> None:
+        from spawnsafe._warm import client
+
+        with script_trial.Trial(self.receiver.script) as trial:
+            if trial.childs_end is not None:
+                return
+        config = child_config(worker.NoPayload(), packer)  # type: ignore[arg-type]
+        if reserved := client.reserve_loaded(self.receiver, stack, loader, count, config, payload):
+            self._popen, part = reserved
+            self._forked = stack.enter_context(contextlib.closing(PayloadFile(payload, count, "spawn", part=part)))
 
     def start(self, process: Any, own_arguments: dict[int, Any], ends_with_parent: bool) -> Any:
         """Start a child. Return None if its import has shown that the script has no guard, and must go by value."""
         script = self.receiver.script
         with script_trial.Trial(script) as trial:
-            loaded = Call(worker.load, self._config, trial.childs_end)
+            forked = self._forked
+            loaded = Call(worker.load_forked, forked) if forked else Call(worker.load, self._config, trial.childs_end)
             own = Call(worker.personalize, loaded, mp_internals.process_identity(process), own_arguments)
             server_imports_main = self._server_imports_main and script is not None and trial.childs_end is None
             call = Call(worker.end_with_parent, own) if ends_with_parent else own
@@ -123,17 +157,27 @@ def _loader_arguments(process: Any) -> dict[str, Any]:
     return arguments if is_torchs and isinstance(arguments["data_queue"], queues.Queue) else {}
 
 
+def _calling_loader() -> Any:
+    """Return the DataLoader whose iterator is starting a worker. torch hands it neither to us nor to the worker."""
+    from torch.utils.data import DataLoader
+
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name in ("_get_iterator", "__iter__"))
+    return next((owner for owner in owners if issubclass(type(owner), DataLoader)), None)
+
+
 def _start_loader_worker(process: Any, loader: dict[str, Any], popen: Popen, method: str, options: Options) -> Any:
     held, remaining = vars(loader["data_queue"]), loader["num_workers"] - loader["worker_id"]
     own = {i: value for i, (name, value) in enumerate(loader.items()) if name in _PER_WORKER}
     if _STARTER not in held:
         common = object.__new__(type(process))
-        vars(common).update(vars(process))
+        vars(common).update(vars(process), **dict.fromkeys(mp_internals.process_identity(process)))
         mp_internals.replace_arguments(common, dict.fromkeys(own))
-        held[_STARTER] = _Starter(common, popen, method, options, remaining, not loader.get("persistent_workers"))
+        held[_STARTER] = _Starter(common, popen, method, options, remaining, _calling_loader())
     starter, started = held[_STARTER], None
     try:
-        sent_connections[mp_internals.queue_writer(loader["index_queue"])] = starter.receiver
+        for queue in (loader["index_queue"], loader["data_queue"]):
+            sent_connections[mp_internals.queue_writer(queue)] = starter.receiver
         started = starter.start(process, own, ends_with_parent=True)
     finally:
         if started is None or remaining == 1:

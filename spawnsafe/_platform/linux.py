@@ -125,6 +125,63 @@ def files_and_sockets() -> set[int]:
     return found
 
 
+def unfit_for_fork(descriptors: set[int]) -> set[int]:
+    """Return those that forked children can't use side by side: pipes, sockets, and files that are locked or written.
+
+    Appending does no harm, nor does a file that is mapped. One that is only read needs `separate_positions`.
+    """
+    mapped = {int(line.split()[4]) for line in Path("/proc/self/maps").read_bytes().splitlines()}
+
+    def is_fit(number: int) -> bool:
+        status = os.fstat(number)
+        if not stat.S_ISREG(status.st_mode):
+            return stat.S_ISCHR(status.st_mode)
+        if b"lock:" in Path(f"/proc/self/fdinfo/{number}").read_bytes():
+            return False
+        if _is_read_only_file(number):
+            return os.access(f"/proc/self/fd/{number}", os.R_OK)
+        return appends(number) or status.st_ino in mapped
+
+    return {number for number in descriptors if not is_fit(number)}
+
+
+def separate_positions(descriptors: set[int]) -> None:
+    """Give a forked child its own position in each file that is open for reading."""
+    for number in filter(_is_read_only_file, descriptors):
+        own = os.open(f"/proc/self/fd/{number}", _flags(number) & ~os.O_NOFOLLOW)
+        os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(own, number, inheritable=False)
+        os.close(own)
+
+
+def appends(descriptor: int) -> bool:
+    return bool(_flags(descriptor) & os.O_APPEND)
+
+
+def _is_read_only_file(descriptor: int) -> bool:
+    return not _flags(descriptor) & (os.O_WRONLY | os.O_RDWR) and stat.S_ISREG(os.fstat(descriptor).st_mode)
+
+
+def _flags(descriptor: int) -> int:
+    import fcntl
+
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL)
+
+
+def end_after(seconds: int) -> None:
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(seconds)
+
+
+def is_child(pid: int) -> bool:
+    """Whether this process can wait for that one, which may have ended."""
+    try:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def block_interrupts(blocked: bool) -> None:
     """Hold back Ctrl-C, or let it through again. A forked child does not get one that its parent has held back."""
     signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, [signal.SIGINT])

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import io
 import os
 import pickle
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing import context, reduction
 from typing import Any
 
 _DESCRIPTORS_PER_MESSAGE = 200  # Linux takes at most 253
+_MORE, _END = b"+", b"."
+_SECONDS_SUSPENDED = 3
 # The descriptors that came with the latest message.
 _received: list[int] = []
 
@@ -40,32 +43,66 @@ class _Collector:
 
 
 def send(link: Any, obj: object, popen: Any = None) -> None:
-    """Pickle an object as for a process start, and send it through a duplex pipe. `popen` is the reader's."""
+    """Pickle an object as for a process start, and send it through a duplex pipe. `popen` is the reader's.
+
+    This waits until the reader has the descriptors. Linux limits how many a user has in flight. On macOS, one that is
+    closed in flight can arrive dead, and sending them into a full buffer fails.
+    """
     collector, data, before = _Collector(), io.BytesIO(), context.get_spawning_popen()
     context.set_spawning_popen(popen if sys.platform == "win32" else collector)  # type: ignore[arg-type]
     try:
         (pickler := reduction.ForkingPickler(data)).dump(obj)
     finally:
         context.set_spawning_popen(before)
-    link.send_bytes(len(collector.descriptors).to_bytes(4, "little") + data.getvalue())
     if sys.platform != "win32":
         with _as_socket(link) as channel:
             for start in range(0, len(collector.descriptors), _DESCRIPTORS_PER_MESSAGE):
-                socket.send_fds(channel, [b"."], collector.descriptors[start : start + _DESCRIPTORS_PER_MESSAGE])
+                socket.send_fds(channel, [_MORE], collector.descriptors[start : start + _DESCRIPTORS_PER_MESSAGE])
+                wait_for(link, popen)
+                if not channel.recv(1):
+                    raise EOFError
+            channel.sendall(_END)
+    link.send_bytes(data.getvalue())
     del pickler  # until here it has kept alive the reducers' temporary objects, and so their descriptors
+
+
+def wait_for(link: Any, popen: Any) -> None:
+    """Wait until a process has written or ended. One that stays suspended, while this one runs, is killed."""
+    suspended = 0
+    while not link.poll(1):
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            is_stopped = popen is not None and psutil.Process(popen.pid).status() == psutil.STATUS_STOPPED
+            suspended = suspended + 1 if is_stopped else 0
+        if suspended == _SECONDS_SUSPENDED:
+            popen.kill()
 
 
 def receive(link: Any) -> bytes:
     """Return the next pickle from `send`, which must be loaded before another is received."""
-    message = link.recv_bytes()
     _received.clear()
     if sys.platform != "win32":
         with _as_socket(link) as channel:
-            while len(_received) < int.from_bytes(message[:4], "little"):
-                if not (more := socket.recv_fds(channel, 1, _DESCRIPTORS_PER_MESSAGE)[1]):
-                    raise EOFError
-                _received.extend(more)
-    return message[4:]
+            while (message := socket.recv_fds(channel, 1, _DESCRIPTORS_PER_MESSAGE))[0] == _MORE:
+                if message[2] & socket.MSG_CTRUNC:
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+                _received.extend(message[1])
+                channel.sendall(_MORE)
+        hide_from_programs(_received)
+    return link.recv_bytes()
+
+
+def hide_from_programs(descriptors: Iterable[int] | None = None) -> None:
+    """Keep descriptors, by default all but the standard streams, from the programs that this process starts.
+
+    torch's `torch_shm_manager` outlives a child, and would hold its sentinel and the resource tracker's pipe open.
+    """
+    if descriptors is None and os.path.isdir("/dev/fd"):
+        descriptors = [number for number in map(int, os.listdir("/dev/fd")) if number > 2]
+    for number in descriptors or ():
+        with contextlib.suppress(OSError):  # the descriptor that listed the folder
+            os.set_inheritable(number, False)
 
 
 def receive_object(link: Any) -> Any:
@@ -101,6 +138,7 @@ def _take_streams(streams: dict[int, _Descriptor]) -> None:
         if (fd := stream.detach()) != number:
             os.dup2(fd, number)
             os.close(fd)
+        os.set_inheritable(number, True)
 
 
 def fixed_at_start() -> object:

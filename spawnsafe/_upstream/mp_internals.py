@@ -138,17 +138,39 @@ def is_start_during_import(error: BaseException) -> bool:
 MAIN_FROM_NAME, MAIN_FROM_PATH = "init_main_from_name", "init_main_from_path"
 
 
-def run_as_spawned_child(load_process: Callable[[], Any], parent_sentinel: int, tracker: int) -> int:
-    """Do what a spawned interpreter does once it is up: load a Process and run it. Return its exit code."""
-    from multiprocessing import current_process, resource_tracker
+@contextlib.contextmanager
+def bootstrapping() -> Iterator[None]:
+    """Mark this process as a child that is importing the script or loading its Process, and so may start none."""
+    from multiprocessing import current_process
 
-    resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
     vars(current_process())["_inheriting"] = True
     try:
-        process = load_process()
+        yield
     finally:
         del vars(current_process())["_inheriting"]
+
+
+def run_as_spawned_child(load_process: Callable[[], Any], parent_sentinel: int) -> int:
+    """Do what a spawned interpreter does once it is up: load a Process and run it. Return its exit code."""
+    with bootstrapping():
+        process = load_process()
     return process._bootstrap(parent_sentinel)
+
+
+def use_tracker(descriptor: int) -> None:
+    """Give a forked child its parent's resource tracker."""
+    from multiprocessing import resource_tracker
+
+    resource_tracker._resource_tracker._fd = descriptor  # type: ignore[attr-defined]
+
+
+def forget_exit_handlers() -> None:
+    """Drop the exit handlers that a forked child has inherited, except the one that flushes its logs."""
+    import atexit
+    import logging
+
+    atexit._clear()
+    atexit.register(logging.shutdown)
 
 
 def drop_current_call() -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from spawnsafe._pickling.converter import Call
 from spawnsafe._platform import running_child
-from spawnsafe._warm.importer import Importer
+from spawnsafe._warm.importer import Importer, set_variables
 
 
 class IdleChild(NamedTuple):
@@ -20,9 +20,10 @@ class IdleChild(NamedTuple):
 
     def start(self, process: Any) -> Any:
         """Have the child run a Process, and return its popen object. This takes the place of `Popen(process)`."""
-        preparation = Call(spawn.prepare, spawn.get_preparation_data(process.name))
-        surroundings = (running_child.StandardStreams(), Call(_set_environment, running_child.environment()))
-        running_child.send(self.link, (surroundings, preparation, process), self.popen)
+        try:
+            running_child.send(self.link, (surroundings(process.name), process), self.popen)
+        except (EOFError, ConnectionError):  # it has been killed, which the caller learns as it would a moment later
+            self.popen.kill()
         return self.popen
 
     def discard(self) -> None:
@@ -32,7 +33,10 @@ class IdleChild(NamedTuple):
         self.link.close()
 
 
-_set_by_imports: dict[str, str] = {}
+def surroundings(name: str) -> object:
+    """Return an object whose loading gives a running child the streams, variables and settings of this moment."""
+    preparation = Call(spawn.prepare, spawn.get_preparation_data(name))
+    return running_child.StandardStreams(), Call(_set_environment, running_child.environment()), preparation
 
 
 def wait_for_process(link: Any, importer: Importer) -> Any:
@@ -41,13 +45,17 @@ def wait_for_process(link: Any, importer: Importer) -> Any:
         message = running_child.receive(link)
     except (EOFError, OSError, KeyboardInterrupt):
         os._exit(0)
-    _set_by_imports.update(importer.set_variables)
     importer.finish()
     return pickle.loads(message)[-1]
 
 
+# The environment with which this child started.
+given_variables: dict[str, str] = {}
+
+
 def _set_environment(parents: dict[str, str]) -> None:
-    wanted = parents | _set_by_imports
-    for name in os.environ.keys() - wanted.keys():
+    given_variables.clear()
+    given_variables.update(parents | set_variables)
+    for name in os.environ.keys() - given_variables.keys():
         del os.environ[name]
-    os.environ.update(wanted.items() - os.environ.items())
+    os.environ.update(given_variables.items() - os.environ.items())

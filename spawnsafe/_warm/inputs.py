@@ -27,7 +27,6 @@ _NEVER_MATTER = {"PYTEST_CURRENT_TEST"}  # it has the prefix of a library that t
 class ImportRecord:
     """What a warm process tells the parent about its imports."""
 
-    modules: set[str] = field(default_factory=set)  # those that it has, or has tried
     # Each variable that was read, with the packages whose import read it.
     variables: dict[str, set[str]] = field(default_factory=dict)
     files: dict[str, object] = field(default_factory=dict)  # each file that was read, with its stamp
@@ -115,5 +114,5 @@ def recording_files(stamps: dict[str, object]) -> Iterator[None]:
 
 
 def _note_open(event: str, args: tuple[Any, ...]) -> None:
-    if _opened is not None and event in ("open", "sqlite3.connect"):
+    if _opened is not None and (event == "sqlite3.connect" or (event == "open" and not args[2] & os.O_APPEND)):
         _opened.append(args[0])

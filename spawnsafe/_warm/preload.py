@@ -26,6 +26,8 @@ _OURS = (
 )
 # NumPy imports this one on first use, and each DataLoader worker seeds it.
 _WITH_TORCH = ("torch", "numpy.random")
+# Stands for all that the server has learned from ranks.
+LEARNED = "<learned>"
 _CORE = frozenset({"spawnsafe", "torch", "numpy", *sys.stdlib_module_names})
 
 
@@ -38,6 +40,16 @@ def is_core(module: str) -> bool:
     return package_of(module) in _CORE or module.startswith(torch_internals.GENERATED_MODULES)
 
 
+def is_essential(module: str) -> bool:
+    """Whether a warm process without this module would be of no use."""
+    return module in _OURS or module in _WITH_TORCH
+
+
+def unit_of(module: str) -> str:
+    """Return what to leave out if a module is unfit: its package, unless every child needs that."""
+    return module if is_core(module) else package_of(module)
+
+
 def wanted(named_by_payload: Iterable[str], script_is_imported: bool, unfit: Collection[str]) -> list[str]:
     """List the libraries to import, by following the script, the project's modules and the unfit packages."""
     pending = [*named_by_payload, *(["__main__"] if script_is_imported else [])]
@@ -48,7 +60,7 @@ def wanted(named_by_payload: Iterable[str], script_is_imported: bool, unfit: Col
             continue
         seen.add(name)
         # An integration is followed too, so that what its library's import does is put down to that library.
-        if package_of(name) in unfit or _is_users(name) or name.startswith("spawnsafe._integrations."):
+        if unit_of(name) in unfit or _is_users(name) or name.startswith("spawnsafe._integrations."):
             pending.extend(_origins(namespace_of(sys.modules[name]).values()))
         elif namespace_of(sys.modules[name]).get("__spec__") is not None:
             libraries.add(name)

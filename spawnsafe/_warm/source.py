@@ -16,14 +16,14 @@ class CannotPreload(Exception):
 
 class Request(NamedTuple):
     modules: list[str]
-    count: int  # type: ignore[assignment]
     unfit: Collection[str]
-    for_ranks: bool
-    own_variables: Collection[str]  # each child sets these for itself, before it imports the script
-    will_repeat: bool
+    count: int = 1  # type: ignore[assignment]
+    for_ranks: bool = False
+    own_variables: Collection[str] = ()  # each child sets these for itself, before it imports the script
+    will_repeat: bool = True
 
     def allows(self, module: str) -> bool:
-        return preload.package_of(module) not in self.unfit
+        return preload.unit_of(module) not in self.unfit
 
     def check(self, record: ImportRecord) -> None:
         """Raise CannotPreload unless these imports may stand in for the children's own."""
@@ -35,6 +35,9 @@ class Request(NamedTuple):
 class Source(Protocol):
     def request(self, request: Request) -> Callable[[], list[IdleChild]]:
         """Ask for idle children, or raise CannotPreload. Return the function that waits for them, or for fewer."""
+
+    def start_early(self, modules: list[str]) -> None:
+        """Begin with these imports, if that can be done before the number of children is known."""
 
     def close(self) -> None:
         """End every process that has not been handed out."""

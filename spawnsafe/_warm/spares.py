@@ -67,6 +67,9 @@ class Spares:
                 self._refill_timer.start()
         return lambda: taken
 
+    def start_early(self, modules: list[str]) -> None:
+        """Do nothing: each child needs a spare of its own."""
+
     def close(self) -> None:
         with self._lock:
             self._cancel_refill()

@@ -1,0 +1,174 @@
+"""Forks a DataLoader's workers from a process that has loaded the dataset, and keeps that process between epochs.
+
+    warm server (libraries) -> project server (the script) -> template (state and dataset) -> workers
+
+Each is a fork of the one before. If a template can't be forked safely, workers are forked from the project server and
+load the dataset themselves. If that can't either, they come from the warm server.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing import util
+from typing import Any, NamedTuple
+
+import xxhash
+
+from spawnsafe._base.inspection import is_storage
+from spawnsafe._child import bootstrap, worker
+from spawnsafe._ipc.payload_file import WHOLE, Part, PayloadFile
+from spawnsafe._ipc.process_stub import main_script_import
+from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._pickling.pack import Payload
+from spawnsafe._pickling.registry import INTEGRATION_NOTES
+from spawnsafe._upstream import torch_internals
+from spawnsafe._warm import idle
+from spawnsafe._warm.fork_server import GONE, Server
+from spawnsafe._warm.idle import IdleChild
+from spawnsafe._warm.server import LoadRequest, Role
+
+# A program may have a loader for each of a hundred test sets, and each template holds a copy of the state.
+_MOST_KEPT = 8
+_HANDLE_NOTES = {*INTEGRATION_NOTES, "file"}
+
+
+class LoaderStart(NamedTuple):
+    loader: Any
+    count: int  # type: ignore[assignment]
+    config: ChildConfig  # without a payload
+    payload: Payload
+    stack: contextlib.ExitStack  # closes once the workers have started
+
+
+@dataclass
+class _Loaded:
+    """A server, if there is one, and what it has loaded."""
+
+    server: Server | None = None
+    contents: object = None
+    is_unfit: bool = False
+    # Shared storages are compared by address, so they must not be freed.
+    storages: list[Any] = field(default_factory=list)
+
+    def fork(self, contents: object, count: int, role: Role) -> list[IdleChild]:
+        """Return idle children, or none unless the server has these contents."""
+        is_usable = self.server is not None and self.contents == contents and self.server.is_current()
+        return self.server.fork(count, role)() if self.server and is_usable else []
+
+    def replace(self, idle_children: list[IdleChild], modules: list[str], contents: object, load: Any) -> None:
+        """Make an idle child the server, and have it call `load`."""
+        self.close()
+        if not idle_children:
+            return
+        self.server, self.contents = Server(*idle_children[0], modules), contents
+        is_ready = False
+        try:
+            with main_script_import(False):
+                self.server.ask(LoadRequest(idle.surroundings("spawnsafe-template"), load))
+            for why in self.server.wait_for_record().unfit.values():
+                util.info("spawnsafe: workers can't be forked after this load, which %s", why)
+                self.is_unfit = True
+            is_ready = not self.is_unfit
+        except GONE:
+            pass
+        finally:
+            if not is_ready:
+                self.close()
+
+    def close(self) -> None:
+        server, self.server, self.storages = self.server, None, []
+        if server is not None:
+            server.close()
+
+
+class Templates:
+    """The project server, and a template for each live loader."""
+
+    def __init__(self) -> None:
+        self._project = _Loaded()
+        self._templates: dict[int, _Loaded] = {}  # by the id of the loader
+        util.Finalize(None, self.close, exitpriority=-100)
+        # The project's exit handlers run in its server too. That must come first, so that what they write here stands.
+        atexit.register(self.close)
+
+    def fork(self, start: LoaderStart, warm_server: Callable[[], Server | None]) -> tuple[list[IdleChild], Part] | None:
+        """Return a loader's workers, and the part of the payload that they have yet to load."""
+        project = pickle.dumps(start.config)
+        template = self._template_of(start.loader)
+        root = None if template.is_unfit else _contents(start.payload)
+        children = template.fork((project, root), start.count, Role.WORKER)
+        if not children:
+            template.close()
+        if not children and root is not None:
+            part = Part.through_root(start.payload)
+            file = start.stack.enter_context(contextlib.closing(PayloadFile(start.payload, 1, "spawn", part=part)))
+            forked = self._fork_project(start, project, warm_server, 1, Role.SERVER)
+            modules = self._project.server.modules if self._project.server else []
+            template.replace(forked, modules, (project, root), functools.partial(worker.load_template, file))
+            template.storages = list(filter(is_storage, start.payload.attachments[part.attachments]))
+            children = template.server.fork(start.count, Role.WORKER)() if template.server else []
+        if not children:
+            children = self._fork_project(start, project, warm_server, start.count, Role.WORKER)
+            return (children, WHOLE) if children else None
+        if start.loader.persistent_workers or sum(bool(t.server) for t in list(self._templates.values())) > _MOST_KEPT:
+            start.stack.callback(template.close)
+        return children, Part.after_root(start.payload)
+
+    def close(self) -> None:
+        for loaded in [*self._templates.values(), self._project]:
+            loaded.close()
+
+    def close_after_fork(self) -> None:
+        for loaded in [*self._templates.values(), self._project]:
+            if loaded.server is not None:
+                loaded.server.close_after_fork()
+                loaded.server = None
+
+    def _template_of(self, loader: Any) -> _Loaded:
+        if (key := id(loader)) not in self._templates:
+            self._templates[key] = _Loaded()
+            util.Finalize(loader, lambda: self._templates.pop(key).close())
+        return self._templates[key]
+
+    def _fork_project(
+        self, start: LoaderStart, contents: bytes, warm_server: Callable[[], Server | None], count: int, role: Role
+    ) -> list[IdleChild]:
+        project = self._project
+        project.is_unfit &= project.contents == contents
+        if project.is_unfit:
+            return []
+        if children := project.fork(contents, count, role):
+            return children
+        project.close()
+        if (warm := warm_server()) is not None:
+            load = functools.partial(bootstrap.bootstrap, start.config)
+            project.replace(warm.fork(1, Role.SERVER)(), warm.modules, contents, load)
+        return project.server.fork(count, role)() if project.server else []
+
+
+def _contents(payload: Payload) -> object:
+    """Return what tells a payload, up to the end of its root, from any other. None if each worker must load it."""
+    part = Part.through_root(payload)
+    attachments = list(map(_identity, payload.attachments[part.attachments]))
+    if None in attachments or payload.root_notes & _HANDLE_NOTES:
+        return None
+    statuses = (os.fstat(file.fileno()) for file in list(payload.descriptors.values())[part.descriptors])
+    stream = xxhash.xxh3_128_digest(payload.stream.getbuffer()[: payload.segments[0][0].stop])
+    return stream, attachments, [(status.st_dev, status.st_ino) for status in statuses]
+
+
+def _identity(attachment: Any) -> object:
+    if type(attachment) is pickle.PickleBuffer:
+        return xxhash.xxh3_128_digest(attachment.raw())
+    # Memory that is shared by name counts its users, and a template ends without freeing its objects.
+    is_countless = (
+        is_storage(attachment) and sys.modules["torch"].multiprocessing.get_sharing_strategy() != "file_system"
+    )
+    return torch_internals.storage_identity(attachment) if is_countless and attachment.device.type == "cpu" else None
