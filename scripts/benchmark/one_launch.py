@@ -35,9 +35,20 @@ def memmap(size: int) -> np.ndarray:
     return np.memmap("map", mode="r")
 
 
+def train_step(rank: int, ranks: int) -> None:
+    """Take one step with DDP. The first optimizer of a process imports much of torch."""
+    store = Path(f"store-{os.getppid()}").absolute().as_uri()
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(4, 8)).sum().backward()
+    optimizer.step()
+
+
 WORK: dict[str, Callable[[int], Any]] = {
     "nothing": lambda size: None,
     "frameworks": lambda size: None,
+    "step": lambda size: train_step,
     "memmap": memmap,
     "bytes": lambda size: np.ones(size, np.uint8),
     "objects": lambda size: [Record(number) for number in range(size)],
@@ -49,6 +60,8 @@ WORK: dict[str, Callable[[int], Any]] = {
 
 def in_rank(rank: int, ranks: int, data: Any) -> None:
     """Note the time of arrival. Then, once all are here and have read their data, note the memory in use."""
+    if data is train_step:
+        train_step(rank, ranks)
     Path(f"arrived-{rank}").write_text(str(time.monotonic()))
     wait_for("arrived", ranks)
     if isinstance(data, np.ndarray):  # all of an array, and the first 4 MB of a map

@@ -3,7 +3,8 @@
     python scripts/benchmark/run.py [--only TABLE ...] [--rows TEXT] [--rounds N] [--small] [--plot FILE]
 
 The peers take turns, in fresh parents, and medians are printed. On Windows and macOS only the table `spares`
-runs. The table `inherit` needs transformers and lightning. The exit code is 1 if a target is missed.
+runs. The tables `project`, `project-growth` and `inherit` need transformers and lightning.
+The exit code is 1 if a target is missed.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-LOADER_WORK = ("start", "training", "rate")
+PROGRAMS = dict.fromkeys(("start", "training", "rate"), "one_loader.py") | {"project": "one_project.py"}
 VARIABLES = {"opt-in": {"SPAWNSAFE": "1"}, "opt-in-warm": {"SPAWNSAFE": "1", "SPAWNSAFE_WARM": "1"}}
 UNITS = {"memory": (1e6, "MB"), "peak": (1e6, "MB"), "rate": (1, "/s")}
 IMPORT_TIME = "import time; t = time.time(); import {}; print('{{\"time\": %f}}' % (time.time() - t))"
@@ -80,6 +81,7 @@ def tenfold(title: str, work: Work, field: str, way: str, metrics: tuple[str, ..
 
 START, RATE = Work("start", 200_000), Work("rate", 100, 2)
 METHODS, LAUNCHERS = ("spawn", "forkserver", "fork"), ("torch", "cloudpickle")
+PROJECT, SMALL_PROJECT = Work("project", 50_000, 4), Work("project", 100, 4)
 NOTHING = Work("nothing", rounds=3)
 TWO_RANKS = Work("frameworks", processes=2, rounds=3)
 LOADER_GROWTH, LAUNCH_GROWTH = ("later", "memory"), ("time", "memory", "peak")
@@ -99,13 +101,23 @@ TABLES: dict[str, list[Row] | list[Growth]] = {
         tenfold("dataset, to 2,000,000 paths and 2.56 GB", START, "size", "context", LOADER_GROWTH),
         tenfold("workers, to 40", START._replace(processes=4), "processes", "context", LOADER_GROWTH),
     ],
+    "project": [
+        Row("later epochs, 100 records", SMALL_PROJECT, "context", ("fork",), "later", 1 / 2.5),
+        Row("later epochs, 50,000 records", PROJECT, "context", ("fork",), "later", 1 / 7),
+        Row("memory of all processes", PROJECT, "context", ("fork",), "memory", 1 / 1.3),
+        Row("first epoch", PROJECT, "context", ("spawn",), "first", 5),
+    ],
+    "project-growth": [tenfold("records, to 500,000", PROJECT, "size", "context", LOADER_GROWTH)],
     "launch": [
         Row("no arguments", NOTHING, "spawnsafe", LAUNCHERS),
         Row("1 MB array", Work("bytes", 1 << 20), "spawnsafe", LAUNCHERS),
         Row("512 MB array", Work("bytes", 512 << 20), "spawnsafe", LAUNCHERS),
         Row("512 MB array, ranks' memory", Work("bytes", 512 << 20), "spawnsafe", LAUNCHERS, "memory"),
         Row("warm, first launch", NOTHING, "warm", LAUNCHERS),
-        Row("warm, later launches", NOTHING, "warm-again", LAUNCHERS, at_least=25),
+        Row("warm, later launches", NOTHING, "warm-again", LAUNCHERS, at_least=80),
+        Row(
+            "warm, later launches with an optimizer and a DDP step", Work("step"), "warm-again", ("torch",), at_least=20
+        ),
         Row("a million objects, parent's CPU time", Work("objects", 10**6), "spawnsafe", LAUNCHERS, "cpu"),
         Row("a model with 2,000 tensors", Work("model", 2000), "spawnsafe", LAUNCHERS),
         Row("import, against torch's", Work("import", rounds=3), "spawnsafe", ("torch",)),
@@ -134,14 +146,14 @@ TABLES: dict[str, list[Row] | list[Growth]] = {
     ],
 }
 HEADINGS = {"forkserver": "forkserver, torch preloaded", "spawnsafe": "spawnsafe without `inherit`"}
-HEADINGS |= {"later": "Later epochs", "time": "Time", "memory": "Children's memory", "peak": "Parent's peak memory"}
+HEADINGS |= {"later": "Later epochs", "time": "Time", "memory": "Memory", "peak": "Parent's peak memory"}
 
 
 def measure(run: Run, small: bool) -> dict[str, float]:
     kind, size, processes, _ = run.work
     if small:
         size, processes = size // 100, max(1, processes // 4)
-    program = Path(__file__).with_name("one_loader.py" if kind in LOADER_WORK else "one_launch.py")
+    program = Path(__file__).with_name(PROGRAMS.get(kind, "one_launch.py"))
     arguments = ["-c", IMPORT_TIME.format(run.way)] if kind == "import" else [program, run.way, kind, size, processes]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SPAWNSAFE")}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)

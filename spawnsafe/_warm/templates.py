@@ -36,7 +36,6 @@ from spawnsafe._warm.server import LoadRequest, Role
 
 # A program may have a loader for each of a hundred test sets, and each template holds a copy of the state.
 _MOST_KEPT = 8
-_HANDLE_NOTES = {*INTEGRATION_NOTES, "file"}
 
 
 class LoaderStart(NamedTuple):
@@ -157,7 +156,7 @@ def _contents(payload: Payload) -> object:
     """Return what tells a payload, up to the end of its root, from any other. None if each worker must load it."""
     part = Part.through_root(payload)
     attachments = list(map(_identity, payload.attachments[part.attachments]))
-    if None in attachments or payload.root_notes & _HANDLE_NOTES:
+    if None in attachments or not payload.root_notes.isdisjoint(INTEGRATION_NOTES):
         return None
     statuses = (os.fstat(file.fileno()) for file in list(payload.descriptors.values())[part.descriptors])
     stream = xxhash.xxh3_128_digest(payload.stream.getbuffer()[: payload.segments[0][0].stop])

@@ -183,9 +183,11 @@ def test_a_worker_that_ends_finalizes_its_own_objects(tmp_path):
             if hasattr(self, "log"):
                 self.log.write("deleted")
 
-    assert list(loader(Logging(), 1)) == [8]
-    written = {path.name: path.read_text() for path in tmp_path.iterdir()}
-    assert written == {"exited": "", "log": "deleted", "global log": "buffered"}
+    # As under fork, what a template has loaded is not the worker's to finalize.
+    for inherit, log in [(True, ""), (False, "deleted")] if sys.platform == "linux" else [(True, "deleted")]:
+        assert list(loader(Logging(), 1, multiprocessing_context=spawnsafe.get_context(inherit=inherit))) == [8]
+        written = {path.name: path.read_text() for path in tmp_path.iterdir()}
+        assert written == {"exited": "", "log": log, "global log": "buffered"}
 
 
 def test_pools_take_lambdas_and_name_what_they_cannot():

@@ -13,7 +13,7 @@ import spawnsafe
 pytestmark = pytest.mark.linux
 
 HEAD = """
-import atexit, gc, multiprocessing, os, pathlib, random, signal, sys, threading, time
+import atexit, gc, multiprocessing, os, pathlib, random, signal, sqlite3, sys, threading, time
 import numpy, psutil, torch, spawnsafe
 from torch.utils.data import DataLoader
 
@@ -155,9 +155,9 @@ def test_what_cannot_cross_a_fork_is_made_in_each_worker(programs):
             assert [*loader, *loader] == [(True, False, True)] * 4
             assert len(pids("load")) == 1 + 4 and not psutil.pid_exists(pids("load")[0])
 
-            pathlib.Path("lines").write_text("first")
-            loader = loader_of(lambda data: (data.file.read(), os.getpid() in pids("load")), file=open("lines"))
-            assert list(loader) == [("first", True)] * 2
+            sqlite3.connect("labels.db").execute("create table labels (name)")
+            count = lambda data: (*data.db.execute("select count(*) from labels"), os.getpid() in pids("load"))
+            assert list(loader_of(count, db=sqlite3.connect("file:labels.db?mode=ro", uri=True))) == [((0,), True)] * 2
 
             reader, writer = multiprocessing.Pipe(duplex=False)
             loader = loader_of(lambda data: os.write(data.pipe.fileno(), b"x"), pipe=writer)
@@ -175,11 +175,12 @@ def test_what_cannot_cross_a_fork_is_made_in_each_worker(programs):
 def test_servers_that_are_killed_or_suspended_are_replaced(programs):
     source = """
         def servers():
-            return [child for child in psutil.Process().children() if "spawnsafe-warm" in child.cmdline()]
+            command = lambda child: child.as_dict(["cmdline"])["cmdline"] or []  # a zombie has none
+            return [child for child in psutil.Process().children() if "spawnsafe-warm" in command(child)]
 
         def kill_new_server():
-            while not (new := set(servers()) - {first}):
-                time.sleep(0.01)
+            while first.is_running() or not (new := servers()):
+                time.sleep(0.05)
             new.pop().kill()
 
         def die_once(data):
