@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spawnsafe._child.bootstrap import bootstrap
-from spawnsafe._ipc.payload_file import MappedPayload, PayloadHandle
+from spawnsafe._ipc.payload_file import MappedPayload, PayloadFile, PayloadHandle
 from spawnsafe._ipc.protocol import ChildConfig
 from spawnsafe._platform import running_child, system
 from spawnsafe._report import findings
@@ -50,7 +50,7 @@ class NoPayload:
 _load_rest: list[Callable[[MappedPayload], tuple[Any, list[Any]]]] = []
 
 
-def load_template(payload: PayloadHandle) -> None:
+def load_template(payload: PayloadFile | PayloadHandle) -> None:
     """Load the parent's state and the Process, in a process that has imported the project."""
     _load_rest.append(payload.open().load_through_root())
 

@@ -125,12 +125,13 @@ class _Starter(contextlib.ExitStack):
         self, loader: Any, count: int, packer: Packer, payload: Payload, stack: contextlib.ExitStack
     ) -> None:
         from spawnsafe._warm import client
+        from spawnsafe._warm.source import LoaderStart
 
         with script_trial.Trial(self.receiver.script) as trial:
             if trial.childs_end is not None:
                 return
         config = child_config(worker.NoPayload(), packer)  # type: ignore[arg-type]
-        if reserved := client.reserve_loaded(self.receiver, stack, loader, count, config, payload):
+        if reserved := client.reserve_loaded(LoaderStart(loader, count, config, payload, stack), self.receiver):
             self._popen, part = reserved
             self._forked = stack.enter_context(contextlib.closing(PayloadFile(payload, count, "spawn", part=part)))
 

@@ -21,7 +21,7 @@ from spawnsafe._upstream import mp_internals
 from spawnsafe._warm import preload
 from spawnsafe._warm.idle import IdleChild
 from spawnsafe._warm.inputs import ImportRecord, StartConditions
-from spawnsafe._warm.source import CannotPreload, Request, Source
+from spawnsafe._warm.source import CannotPreload, LoaderStart, Request, Source
 
 if TYPE_CHECKING:
     from spawnsafe._ipc.payload_file import Part
@@ -41,7 +41,7 @@ class _Client:
 
     def get_source(self) -> Source:
         if self.source is None:
-            self.source = _new_source()
+            self.source, self.templates = _new_source()
             util.Finalize(None, self.source.close, exitpriority=-200)
         return self.source
 
@@ -63,14 +63,15 @@ class _Client:
         return None
 
 
-def _new_source() -> Source:
+def _new_source() -> tuple[Source, Templates | None]:
     if system.HAS_FORK and linux.can_adopt_orphans():
         from spawnsafe._warm.fork_server import ForkServer
+        from spawnsafe._warm.templates import Templates
 
-        return ForkServer()
+        return (source := ForkServer()), Templates(source)
     from spawnsafe._warm.spares import Spares
 
-    return Spares()
+    return Spares(), None
 
 
 _client = _Client()
@@ -78,8 +79,9 @@ _client = _Client()
 
 def _forget_after_fork() -> None:
     global _client
-    for held in filter(None, (_client.source, _client.templates)):
-        held.close_after_fork()
+    for held in (_client.source, _client.templates):
+        if held is not None:
+            held.close_after_fork()
     _client = _Client()
 
 
@@ -115,19 +117,15 @@ def reserve(
     return _starting(wait or list, for_ranks)
 
 
-def reserve_loaded(receiver: ReceiverImports, stack: contextlib.ExitStack, *start: Any) -> tuple[Popen, Part] | None:
+def reserve_loaded(start: LoaderStart, receiver: ReceiverImports) -> tuple[Popen, Part] | None:
     """Fork a loader's workers with the project imported, or return None. Say which part of the payload they lack."""
-    from spawnsafe._warm.fork_server import ForkServer
-    from spawnsafe._warm.templates import LoaderStart, Templates
-
     with _client.lock:
-        if not isinstance(source := _client.get_source(), ForkServer):
-            return None
-        _client.templates = _client.templates or Templates()
-        forked = _client.templates.fork(
-            LoaderStart(*start, stack), lambda: _client.with_imports(source.server_for, receiver)
-        )
-    return forked and (stack.enter_context(_starting(lambda: forked[0])), forked[1])
+        _client.get_source()
+        forked = _client.templates and _client.templates.fork(start, lambda ask: _client.with_imports(ask, receiver))
+    if not forked:
+        return None
+    children, part = forked
+    return start.stack.enter_context(_starting(lambda: children)), part
 
 
 @contextlib.contextmanager

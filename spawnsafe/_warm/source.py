@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple, Protocol
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
 
+from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._pickling.pack import Payload
 from spawnsafe._warm import preload
 from spawnsafe._warm.idle import IdleChild
 from spawnsafe._warm.inputs import ImportRecord
@@ -30,6 +33,16 @@ class Request(NamedTuple):
         readers = ((package, name) for name in self.own_variables for package in record.variables.get(name, ()))
         if unfit := record.unfit | {package: f"importing {package} reads {name}" for package, name in readers}:
             raise CannotPreload(unfit)
+
+
+class LoaderStart(NamedTuple):
+    """The start of a DataLoader's workers, which get the parent's state."""
+
+    loader: Any
+    count: int  # type: ignore[assignment]
+    config: ChildConfig  # without a payload
+    payload: Payload
+    stack: ExitStack  # closes once the workers have started
 
 
 class Source(Protocol):

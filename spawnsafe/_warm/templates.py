@@ -17,7 +17,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing import util
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
@@ -25,25 +25,19 @@ from spawnsafe._base.inspection import is_storage
 from spawnsafe._child import bootstrap, worker
 from spawnsafe._ipc.payload_file import WHOLE, Part, PayloadFile
 from spawnsafe._ipc.process_stub import main_script_import
-from spawnsafe._ipc.protocol import ChildConfig
 from spawnsafe._pickling.pack import Payload
 from spawnsafe._pickling.registry import INTEGRATION_NOTES
 from spawnsafe._upstream import torch_internals
 from spawnsafe._warm import idle
-from spawnsafe._warm.fork_server import GONE, Server
+from spawnsafe._warm.fork_server import GONE, ForkServer, Server
 from spawnsafe._warm.idle import IdleChild
 from spawnsafe._warm.server import LoadRequest, Role
+from spawnsafe._warm.source import LoaderStart, Request
 
 # A program may have a loader for each of a hundred test sets, and each template holds a copy of the state.
 _MOST_KEPT = 8
-
-
-class LoaderStart(NamedTuple):
-    loader: Any
-    count: int  # type: ignore[assignment]
-    config: ChildConfig  # without a payload
-    payload: Payload
-    stack: contextlib.ExitStack  # closes once the workers have started
+# Makes a request for the libraries that the workers need. Gives None if no process can import them ahead of need.
+WithImports = Callable[[Callable[[Request], Server]], Server | None]
 
 
 @dataclass
@@ -90,14 +84,12 @@ class _Loaded:
 class Templates:
     """The project server, and a template for each live loader."""
 
-    def __init__(self) -> None:
-        self._project = _Loaded()
+    def __init__(self, source: ForkServer) -> None:
+        self._source, self._project = source, _Loaded()
         self._templates: dict[int, _Loaded] = {}  # by the id of the loader
         util.Finalize(None, self.close, exitpriority=-100)
-        # The project's exit handlers run in its server too. That must come first, so that what they write here stands.
-        atexit.register(self.close)
 
-    def fork(self, start: LoaderStart, warm_server: Callable[[], Server | None]) -> tuple[list[IdleChild], Part] | None:
+    def fork(self, start: LoaderStart, with_imports: WithImports) -> tuple[list[IdleChild], Part] | None:
         """Return a loader's workers, and the part of the payload that they have yet to load."""
         project = pickle.dumps(start.config)
         template = self._template_of(start.loader)
@@ -108,13 +100,13 @@ class Templates:
         if not children and root is not None:
             part = Part.through_root(start.payload)
             file = start.stack.enter_context(contextlib.closing(PayloadFile(start.payload, 1, "spawn", part=part)))
-            forked = self._fork_project(start, project, warm_server, 1, Role.SERVER)
+            forked = self._fork_project(start, project, with_imports, 1, Role.SERVER)
             modules = self._project.server.modules if self._project.server else []
             template.replace(forked, modules, (project, root), functools.partial(worker.load_template, file))
             template.storages = list(filter(is_storage, start.payload.attachments[part.attachments]))
             children = template.server.fork(start.count, Role.WORKER)() if template.server else []
         if not children:
-            children = self._fork_project(start, project, warm_server, start.count, Role.WORKER)
+            children = self._fork_project(start, project, with_imports, start.count, Role.WORKER)
             return (children, WHOLE) if children else None
         if start.loader.persistent_workers or sum(bool(t.server) for t in list(self._templates.values())) > _MOST_KEPT:
             start.stack.callback(template.close)
@@ -137,7 +129,7 @@ class Templates:
         return self._templates[key]
 
     def _fork_project(
-        self, start: LoaderStart, contents: bytes, warm_server: Callable[[], Server | None], count: int, role: Role
+        self, start: LoaderStart, contents: bytes, with_imports: WithImports, count: int, role: Role
     ) -> list[IdleChild]:
         project = self._project
         project.is_unfit &= project.contents == contents
@@ -146,7 +138,10 @@ class Templates:
         if children := project.fork(contents, count, role):
             return children
         project.close()
-        if (warm := warm_server()) is not None:
+        if (warm := with_imports(self._source.server_for)) is not None:
+            # The project's exit handlers run in its server too. That comes first, so that what they write here stands.
+            atexit.unregister(self.close)
+            atexit.register(self.close)
             load = functools.partial(bootstrap.bootstrap, start.config)
             project.replace(warm.fork(1, Role.SERVER)(), warm.modules, contents, load)
         return project.server.fork(count, role)() if project.server else []

@@ -209,7 +209,7 @@ def test_spares_import_ahead_of_need_and_take_on_the_moment(programs):
             return {spare.child.popen.pid for spare in client._client.source._spares}
 
         if __name__ == "__main__":
-            client._new_source = Spares  # as on Windows and macOS
+            client._new_source = lambda: (Spares(), None)  # as on Windows and macOS
             facts = Facts()
             facts.counter = torch.zeros(2)
             loader = torch.utils.data.DataLoader(
