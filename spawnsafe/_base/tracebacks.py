@@ -32,7 +32,7 @@ def short_traceback(function: Callable[P, T]) -> Callable[P, T]:
         __tracebackhide__ = True  # for IPython and pytest
         try:
             return function(*args, **kwargs)
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             drop_own_frames(error)
             raise error
 

@@ -9,7 +9,7 @@ from multiprocessing import spawn
 from spawnsafe import _rebuild
 from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._base.import_hooks import ImportHook
-from spawnsafe._child import ddp
+from spawnsafe._child import breakpoints, ddp
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
 from spawnsafe._upstream import mp_internals
@@ -21,6 +21,7 @@ before_script: list[Callable[[], None]] = []
 def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     """Install the parent's patches, import the main script, and open the payload."""
     config.setup()
+    breakpoints.install()
     while before_script:
         before_script.pop()()
     if config.inherit:

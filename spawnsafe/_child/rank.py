@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from spawnsafe._base.tracebacks import drop_own_frames
-from spawnsafe._child import failure, process_group
+from spawnsafe._child import breakpoints, failure, process_group
 from spawnsafe._child.bootstrap import bootstrap
+from spawnsafe._ipc import stack_file
 from spawnsafe._ipc.output import RankOutput
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, Job, RankConfig, Stage, Status
 from spawnsafe._ipc.status_dir import StatusDir
@@ -72,6 +73,7 @@ class Rank:
     def run(self, rank: int) -> None:
         """Call `fn`, and leave its result for the parent."""
         fn, args, kwargs = self.job
+        stack_file.write_on_interrupt()  # again, since the start has replaced the handler of SIGINT
         process_group.join(self.config, rank, self.status.writable_path(Status.STORE, 0))
         try:
             result = fn(rank, *args, **kwargs)
@@ -138,10 +140,14 @@ class Rank:
         self._pid = os.getpid()
         self.tag.set_here()
         self.output.redirect()
-        stacks = open(self.status.path(Status.STACK, self.index), "ab", buffering=0)  # noqa: SIM115
-        faulthandler.enable(stacks)
+        with open(self.status.path(Status.STACK, self.index), "ab") as file:
+            owner = stack_file.Owner(f"rank {self.index}", self.status.workers_folder, os.dup(file.fileno()))
+        stack_file.start(owner, self.config.deadline)
+        stack_file.write_on_interrupt()
+        faulthandler.enable(stack_file.this_process.fd)
+        breakpoints.install()
         self._spares = [os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARE_DESCRIPTORS)]
-        self.signals = system.RankSignals(self._answer_request, self.config.parent_pid, stacks, self.config.deadline)
+        self.signals = system.RankSignals(self._answer_request, self.config.parent_pid)
 
     def _answer_request(self, error: BaseException | None) -> None:
         """Tell the parent which exception this rank is handling.

@@ -15,6 +15,10 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a report may hold letters that the console's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
+    if sys.argv[1:2] == ["stacks"]:
+        from spawnsafe._cli import stacks
+
+        return stacks.main(parser.parse_args().pid)
     own, program = _split(sys.argv[1:])
     # A bare --inherit keeps the packages that the variable names.
     options = parser.parse_args([f"{word}={_packages()}" if word == "--inherit" else word for word in own])
@@ -73,5 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (running, checking):
         explained = "children start with the parent's state; --inherit=a,b treats those packages as the project's own"
         command.add_argument("--inherit", nargs="?", const="1", metavar="PACKAGES", help=explained)
+    showing = commands.add_parser("stacks", help="show where the ranks and workers of a live job are")
+    showing.add_argument("pid", type=int, metavar="PID", help="the job's main process, or any process above it")
     commands.add_parser("doctor", help="check this machine and this installation")
     return parser

@@ -88,7 +88,7 @@ class Status(enum.Enum):
     EXCEPTION_SENT = "exception_sent"  # by rank: that file is complete, or will never be
     STATE = "state"  # by rank: checksums of its state, after a failure or a dry run without `inherit`
     STORE = "store"  # under index 0: the process group's FileStore
-    STACK = "stack"  # what faulthandler writes
+    STACK = "stack"  # the rank's stack file
 
     # Answers to a status request.
     HANDLING = "handling"  # a RankFailure for the exception that the rank is handling

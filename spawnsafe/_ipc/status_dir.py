@@ -24,6 +24,7 @@ _ENOUGH_SPACE = 1 << 20
 class StatusDir:
     def __init__(self) -> None:
         self.folder = tempfile.mkdtemp(prefix="spawnsafe-", dir=next(filter(_has_room, system.temp_folders()), None))
+        self.workers_folder = os.path.join(self.folder, "stacks")  # has the stack files of the ranks' descendants
         self._owner = os.lstat(self.folder).st_uid
         self._seen: dict[Status, set[int]] = {}
         self.wakeup_pipe, self._wakeup_writer = multiprocessing.Pipe(duplex=False)

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-import re
-import time
-from collections.abc import Callable
-from pathlib import Path
-
 from spawnsafe._ipc.protocol import RankFailure, Stage, Status
-from spawnsafe._ipc.status_dir import StatusDir
 from spawnsafe._parent.monitor import Monitor
 from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system
+from spawnsafe._report import stacks
 
 # How long a failed rank gets to finish exiting, and the true cause to show up behind a lost peer.
 _TIME_TO_SETTLE = 5.0
 _TIME_TO_SETTLE_WITHOUT_EXIT = 1.0
 _TIME_TO_SEND_EXCEPTION = 10.0
 _TIME_TO_ANSWER = 0.5
-_TIME_TO_WRITE_STACKS = 2.0
 
 _OTHERS_SHOWN = 8
-_THREADS_SHOWN = 6
-_FRAMES_SHOWN = 40
-_THREAD = re.compile(r"^(?:Current thread|Thread) (0x\w+) (?:\[.*\] )?|^Stack ")
-_RUNS_FN = re.compile(r'_child[/\\]rank\.py", line \d+ in run\n')
-_OUR_FRAME = re.compile(r'File ".*[/\\](spawnsafe[/\\]_|multiprocessing[/\\](spawn|process|popen_fork)\.py)')
 
 
 def find_cause(monitor: Monitor, failed_rank_exits: bool) -> RankFailure:
@@ -68,25 +57,13 @@ def notes(monitor: Monitor, cause: RankFailure, others: list[RankFailure], memor
         found.append("An object failed to load; spawnsafe.check(fn, args) gives its path.")
     if exit_code == system.KILLED and not cause.text:
         found.append(_why_killed(memory_kills))
-    if system.is_crash(exit_code) and (threads := _thread_stacks(monitor.status, cause.process)):
-        stack = _format_threads(threads, first=lambda thread: thread.startswith("Current"))
-        found.append(f"The Python stack of rank {cause.rank} when it died:\n{stack}")
+    if system.is_crash(exit_code) and (dump := monitor.crash_dump(cause.process)):
+        found.append(f"The Python stack of rank {cause.rank} when it died:\n{stacks.of_crash(dump)}")
     if others:
         lines = [f"  rank {other.rank}: {other.summary or ending(monitor.exit_code(other))}" for other in others]
         more = [f"  and {len(lines) - _OTHERS_SHOWN} more"] * (len(lines) > _OTHERS_SHOWN)
         found.append("\n".join([f"Ranks that failed after rank {cause.rank}:", *lines[:_OTHERS_SHOWN], *more]))
     return found
-
-
-def timeout_error(monitor: Monitor, tree: ProcessTree, timeout: float) -> TimeoutError:
-    running = monitor.running()
-    tree.request_status()
-    monitor.poll_until(_TIME_TO_WRITE_STACKS, lambda: all(_thread_stacks(monitor.status, index) for index in running))
-    time.sleep(0.2)  # the last rank is still writing
-    return TimeoutError(
-        f"the launch did not finish in {timeout:g} s, and {rank_list(running)} had to be stopped.\n\n"
-        f"{_grouped_stacks(monitor.status, running)}"
-    )
 
 
 def ending(exit_code: int) -> str:
@@ -97,40 +74,6 @@ def ending(exit_code: int) -> str:
 
 def rank_list(indexes: list[int]) -> str:
     return f"rank{'s' * (len(indexes) != 1)} {', '.join(map(str, indexes))}"
-
-
-def _grouped_stacks(status: StatusDir, running: list[int]) -> str:
-    """List ranks with the same stack together. The smallest group comes first, since that is the odd one out."""
-    groups: dict[tuple[str, ...], tuple[str, list[int]]] = {}
-    for index in running:
-        threads = [_THREAD.sub("Thread ", thread) for thread in _thread_stacks(status, index)]
-        # A progress bar's thread, or a queue's, must not make its rank look odd.
-        key = tuple(filter(_RUNS_FN.search, threads)) or tuple(threads)
-        groups.setdefault(key, (_format_threads(threads, first=_RUNS_FN.search), []))[1].append(index)
-    return "\n\n".join(
-        f"{rank_list(indexes).capitalize()}:\n{stack or '  no stack: it is still starting, or is stopped'}"
-        for stack, indexes in sorted(groups.values(), key=lambda group: len(group[1]))
-    )
-
-
-def _thread_stacks(status: StatusDir, index: int) -> list[str]:
-    """Return the latest stack of each thread, from what faulthandler has written."""
-    try:
-        dump = Path(status.path(Status.STACK, index)).read_text(errors="replace")
-    except OSError:
-        return []
-    parts = re.split(r"\n+(?=Current thread 0x|Thread 0x|Stack \()|\n\n", dump)
-    latest = {found[1]: f"{part.rstrip()}\n" for part in parts if (found := _THREAD.match(part))}
-    return list(latest.values())
-
-
-def _format_threads(threads: list[str], first: Callable[[str], object]) -> str:
-    lines = []
-    for thread in sorted(threads, key=lambda thread: not first(thread))[:_THREADS_SHOWN]:
-        heading, *frames = thread.splitlines()
-        shown = [frame for frame in frames if not _OUR_FRAME.search(frame)][:_FRAMES_SHOWN]
-        lines += [heading, *shown] if shown else []
-    return "\n".join(lines)
 
 
 def _why_killed(before: int | None) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,6 +14,7 @@ import psutil
 from spawnsafe._ipc.protocol import LOST_EXIT_CODE, RankFailure, Stage, Status
 from spawnsafe._ipc.status_dir import StatusDir
 from spawnsafe._platform import system
+from spawnsafe._report import stacks
 
 # A rank's sentinel stays open if the rank has forked, so its death has to be polled for as well.
 _POLL = 0.1
@@ -45,6 +47,14 @@ class Monitor:
 
     def exit_code(self, failure: RankFailure) -> int:
         return failure.chosen_code or self.exit_codes.get(failure.process, 0)
+
+    def crash_dump(self, index: int) -> str:
+        """Return what faulthandler wrote as a rank crashed, if anything."""
+        with contextlib.suppress(OSError):
+            dump = stacks.last_dump(Path(self.status.path(Status.STACK, index)).read_bytes())
+            if dump.startswith(stacks.CRASH_HEADINGS):
+                return dump
+        return ""
 
     def poll(self) -> None:
         last_seen, self._last_poll = self._last_poll, time.monotonic()
@@ -95,6 +105,6 @@ class Monitor:
         """Return when a rank wrote the stack of its crash, on the monotonic clock."""
         with contextlib.suppress(OSError):
             file = os.stat(self.status.path(Status.STACK, index))
-            if system.is_crash(self.exit_codes[index]) and file.st_size:
+            if system.is_crash(self.exit_codes[index]) and self.crash_dump(index):
                 return time.monotonic() - (time.time() - file.st_mtime)
         return None

@@ -24,7 +24,7 @@ from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, RankConfig, RankFailure, Status
 from spawnsafe._ipc.status_dir import StatusDir
-from spawnsafe._parent import diagnosis, errors, start
+from spawnsafe._parent import diagnosis, errors, stacks, start
 from spawnsafe._parent.monitor import Monitor
 from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system
@@ -130,13 +130,19 @@ class Supervisor(abc.ABC):
         """Return whether `until()` came true in time. Raise if the launch fails first."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with system.termination_deferred():
-            while not self._check(until, grace_period):
-                if system.termination_is_pending():
-                    self.abort(interrupted=True)
-                elif time.monotonic() >= deadline:
-                    return False
-                else:
-                    self.monitor.wait_for_event(deadline - time.monotonic())
+            try:
+                while not self._check(until, grace_period):
+                    if system.termination_is_pending():
+                        self.abort(interrupted=True)
+                    elif time.monotonic() >= deadline:
+                        return False
+                    else:
+                        self.monitor.wait_for_event(deadline - time.monotonic())
+            except KeyboardInterrupt as error:
+                if not self._released:
+                    stacks.add_to_interrupt(error, stacks.of_launch(self.monitor))
+                    self._tree.request_status()  # which also readies the ranks for another Ctrl-C
+                raise
         return True
 
     def abort(self, interrupted: bool) -> None:
@@ -196,7 +202,11 @@ class Supervisor(abc.ABC):
                 return True
             if self._deadline is not None and time.monotonic() >= self._deadline:
                 with self.abort_on_error():
-                    raise diagnosis.timeout_error(self.monitor, self._tree, self._options.timeout or 0)
+                    raise TimeoutError(
+                        f"the launch did not finish in {self._options.timeout:g} s, and "
+                        f"{diagnosis.rank_list(self.monitor.running())} had to be stopped.\n\n"
+                        f"{stacks.of_launch(self.monitor)}"
+                    )
             return False
 
     def _poll(self) -> None:
@@ -220,5 +230,7 @@ class Supervisor(abc.ABC):
             self.release()
 
     def _stop(self, grace_period: float | None = None, interrupted: bool = False) -> None:
+        if system.termination_is_pending():
+            stacks.say("terminated", stacks.of_launch(self.monitor))
         self._tree.stop(grace_period, interrupted)
         self.monitor.reap()

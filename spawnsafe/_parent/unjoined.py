@@ -7,6 +7,7 @@ import logging
 import sys
 from multiprocessing import util
 
+from spawnsafe._parent import stacks
 from spawnsafe._parent.supervisor import Supervisor
 from spawnsafe._platform import system
 
@@ -30,7 +31,9 @@ def release_finished() -> None:
 
 def _before_children_are_joined(launch: Supervisor) -> None:
     """At exit, make sure that multiprocessing's wait for the ranks is not for ever."""
-    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+    if isinstance(interrupt := getattr(sys, "last_value", None), KeyboardInterrupt):
+        if not hasattr(interrupt, "__notes__"):  # it came while the program was not in `join`
+            stacks.say("interrupted", stacks.of_launch(launch.monitor))
         launch.abort(interrupted=True)
         return
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
 import fcntl
 import hashlib
 import os
@@ -165,20 +164,15 @@ class RankSignals:
     cuts the rank short. We ask for the status signal instead, and then look whether the parent is really gone.
     """
 
-    def __init__(
-        self, answer: Callable[[BaseException | None], None], parent: int, stacks: IO[bytes], deadline: float | None
-    ) -> None:
-        """`answer` gets the exception that the rank is handling. With a `deadline`, requests write `stacks` too."""
+    def __init__(self, answer: Callable[[BaseException | None], None], parent: int) -> None:
+        """`answer` gets the exception that the rank is handling."""
         self._answer, self._parent = answer, parent
         self._pid, self._started_by = os.getpid(), os.getppid()
         self._was_interrupted = False
         self._interrupt_handler: Any = None
-        faulthandler.unregister(_STATUS_SIGNAL)  # a forked rank may have it from a parent that is a rank too
         handler = signal.getsignal(_STATUS_SIGNAL)
         if not callable(handler) or isinstance(getattr(handler, "__self__", None), RankSignals):
             signal.signal(_STATUS_SIGNAL, self._on_signal)
-        if deadline is not None:
-            faulthandler.register(_STATUS_SIGNAL, stacks, chain=True)
         self._watch_parent()
 
     def before_torch_wrapper(self) -> None:
@@ -211,6 +205,7 @@ class RankSignals:
     def _on_signal(self, *_: object) -> None:
         error = sys.exc_info()[1]
         self._answer(error)
+        signal.siginterrupt(signal.SIGINT, True)  # faulthandler undoes this each time that it passes Ctrl-C on
         self._was_interrupted |= isinstance(error, KeyboardInterrupt)
         if not self._was_interrupted and os.getpid() == self._pid and self.parent_is_gone():
             self._was_interrupted = True
@@ -233,10 +228,11 @@ def termination_is_pending() -> bool:
 
 
 @contextlib.contextmanager
-def termination_deferred() -> Iterator[None]:
+def termination_deferred(last_words: Callable[[], None] | None = None) -> Iterator[None]:
     """Put off a SIGTERM that nobody handles until the block ends. A second one takes effect at once.
 
     This lets the parent stop its ranks first: in a container, the parent's end kills every process.
+    With `last_words`, the signal calls that function and ends the block.
     """
     global _terminated_pid
     if threading.current_thread() is not threading.main_thread() or _handler_in_force(signal.SIGTERM):
@@ -250,6 +246,10 @@ def termination_deferred() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if os.getpid() != pid:  # another thread has forked
             signal.raise_signal(signal.SIGTERM)
+        if last_words is not None:
+            signal.signal(signal.SIGCHLD, lambda *_: None)  # torch's handler raises if the workers were signalled too
+            last_words()
+            raise SystemExit
 
     signal.signal(signal.SIGTERM, record)
     try:
