@@ -20,7 +20,7 @@ from spawnsafe._child import worker
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen, spawn_child
 from spawnsafe._ipc.protocol import ChildConfig
-from spawnsafe._parent import multiprocessing_patches, preflight, script_trial
+from spawnsafe._parent import multiprocessing_patches, preflight, script_trial, stacks
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.reducers.processes import sent_connections
@@ -144,7 +144,7 @@ class _Starter(contextlib.ExitStack):
             own = Call(worker.personalize, loaded, mp_internals.process_identity(process), own_arguments)
             server_imports_main = self._server_imports_main and script is not None and trial.childs_end is None
             call = Call(worker.end_with_parent, own) if ends_with_parent else own
-            popen = spawn_child(process.name, call, self._popen, server_imports_main)
+            popen = spawn_child(process.name, stacks.for_child(call), self._popen, server_imports_main)
             return popen if trial.passes(popen) else None
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import ctypes
-import faulthandler
 import msvcrt
 import os
 import shutil
@@ -144,15 +143,10 @@ def _start_in_job(job: kernel32.JobObject, command: list[str], **options: Any) -
 class RankSignals:
     """Answers the parent's requests on a thread. They come as named events, since Windows has no signals to send."""
 
-    def __init__(
-        self, answer: Callable[[BaseException | None], None], parent: int, stacks: IO[bytes], deadline: float | None
-    ) -> None:
+    def __init__(self, answer: Callable[[BaseException | None], None], parent: int) -> None:
         self._answer, self._parent = answer, parent
         events = [kernel32.create_event(_event_name(request, os.getpid())) for request in ("status", "interrupt")]
         _thread.start_new_thread(self._serve, (events, threading.get_ident()))  # `threading` doesn't list this one
-        # faulthandler's timer needs no GIL, so it also shows a rank that is stuck in native code.
-        if deadline is not None and (seconds := deadline - time.monotonic()) < threading.TIMEOUT_MAX:
-            faulthandler.dump_traceback_later(max(seconds, 0.01), file=stacks)
 
     def before_torch_wrapper(self) -> None:
         """Do nothing: torch asks for no signal here."""
@@ -188,7 +182,7 @@ def termination_is_pending() -> bool:
 
 
 @contextlib.contextmanager
-def termination_deferred() -> Iterator[None]:
+def termination_deferred(last_words: Callable[[], None] | None = None) -> Iterator[None]:
     """Do nothing: a process that is terminated gets no warning, and its Job Object ends the ranks."""
     yield
 
