@@ -115,11 +115,11 @@ def check(
     return torch_launcher.check(fn, args, load, {"kwargs": kwargs, "inherit": inherit})
 
 
-def get_context(*, warm: bool = True, inherit: bool | str | Iterable[str] = True) -> SpawnContext:
+def get_context(*, warm: bool = True, inherit: bool | str | Iterable[str] | None = None) -> SpawnContext:
     """Return a multiprocessing context for `DataLoader`, `Pool`, `ProcessPoolExecutor` and `Process`.
 
-    Its children are spawned, with the conversions. With `warm` they have imported the libraries ahead of need, and
-    with `inherit` they take on this process's state. Other contexts are not affected.
+    Its children are spawned, and have this process's state as forked ones would, unless `inherit` is off. With `warm`
+    they have imported the libraries ahead of need. Other contexts are not affected.
     """
     with _gc_paused():
         from spawnsafe._parent import context, workers
@@ -157,7 +157,7 @@ def register(cls: type[T], reducer: Callable[[T], Any], *, subclasses: bool = Fa
 
 
 def register_state(name: str, capture: Callable[[], T], restore: Callable[[T], object]) -> None:
-    """With `inherit`, call `capture()` in the parent and give its result to `restore` in each child."""
+    """Add to the parent's state: `capture()` runs in the parent, and `restore` gets its result in each child."""
     from spawnsafe._state import providers
 
     providers.register_state(name, capture, restore)
@@ -173,11 +173,14 @@ def save(obj: object, f: str | os.PathLike[str] | IO[bytes]) -> None:
     checkpoint.save(obj, f)
 
 
-def install() -> None:
-    """Patch torch's and torch_xla's launchers, plain process starts and `torch.save`, as SPAWNSAFE=1 does."""
+def install(*, workers: bool = False) -> None:
+    """Patch torch's and torch_xla's launchers, plain process starts and `torch.save`, as SPAWNSAFE=1 does.
+
+    With `workers`, every DataLoader with no context of its own uses `get_context()`, as with SPAWNSAFE=workers.
+    """
     from spawnsafe import _optin
 
-    _optin.install()
+    _optin.install(workers)
 
 
 def uninstall() -> None:

@@ -63,8 +63,8 @@ class Options:
     verbose: bool
     check_into: str | None
     inherit: Inherit = Inherit()
-    # Where a start replaces multiprocessing's, the child imports the script if it may be guarded at all.
-    imports_in_any_doubt: bool = True
+    # Set by `get_context()`, and where a framework's launch is spawned in place of a fork.
+    replaces_fork: bool = False
 
 
 def read_options(keywords: Keywords, for_workers: bool = False) -> Options:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import spawn
 
 from spawnsafe import _rebuild
 from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._child import breakpoints, ddp
+from spawnsafe._child.failure import MissingGlobalError
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._project.sources import KeptFinder
 from spawnsafe._upstream import mp_internals
 
 # What a warm start has put off until the child has its own variables.
@@ -24,12 +26,11 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     breakpoints.install()
     while before_script:
         before_script.pop()()
-    if config.inherit:
-        config.inherit()
     # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot.
     sys.meta_path.insert(0, hook := ImportHook(["torch"], lambda name, module: gc_paused()))
     try:
-        _import_main_script(config.main_script)
+        _import_main_script(config.main_script, config.inherit() if config.inherit else None)
+        _confirm(config.names_to_confirm)
         if rank is not None:
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables
         payload = config.payload.open()
@@ -41,7 +42,17 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     return payload
 
 
-def _import_main_script(how: Mapping[str, str]) -> None:
+def _confirm(names: Iterable[tuple[str, str]]) -> None:
+    for module, name in names:
+        try:
+            _rebuild.imported_global(module, name)
+        except (ImportError, KeyError):
+            raise MissingGlobalError(f"importing {module} does not give it {name}") from None
+
+
+def _import_main_script(how: Mapping[str, str], kept: KeptFinder | None) -> None:
+    if kept and mp_internals.MAIN_FROM_PATH in how and kept.import_script():
+        return
     if how:
         spawn.prepare(dict(how))
     elif mp_internals.is_bootstrapping():  # the parent's code comes by value, and takes over the empty `__main__`

@@ -22,6 +22,10 @@ _EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
 _DEVICE_OR_MEMORY = re.compile(r"CUDA|cuDNN|HIP error|XPU|out of memory|can't allocate memory|unable to mmap")
 
 
+class MissingGlobalError(NameError):
+    """A child with torch's start lacks a global that its code needs."""
+
+
 def describe(error: BaseException, process: int, rank: int, stage: Stage) -> RankFailure:
     when = time.monotonic()
     if isinstance(error, SystemExit):
@@ -29,6 +33,8 @@ def describe(error: BaseException, process: int, rank: int, stage: Stage) -> Ran
         return RankFailure(process, rank, when, stage, chosen_code=code)
     if stage is Stage.START and mp_internals.is_start_during_import(error):
         stage = Stage.LAUNCH_ON_IMPORT
+    elif isinstance(error, MissingGlobalError):
+        stage = Stage.LOAD
     elif stage is Stage.LOAD and not is_objects_fault(error):
         stage = Stage.START
     text, summary = "".join(traceback.format_exception(error)), _message(error).partition("\n")[0][:200]

@@ -128,13 +128,13 @@ class Rank:
             raise error if isinstance(error, SystemExit) else SystemExit(1) from None
 
     def _report_state(self, rank: int) -> None:
-        """Describe this process's state, so that the parent can name what `inherit` would have brought."""
+        """Describe this process's state, so that the parent can name what torch's start has left behind."""
         source = self.config.source
         if isinstance(source, ChildConfig) and source.inherit is None:
             with contextlib.suppress(Exception):
-                from spawnsafe._state import left_behind
+                from spawnsafe._state import manifest
 
-                self.status.write(Status.STATE, rank, left_behind.describe(imports_script=bool(source.main_script)))
+                self.status.write(Status.STATE, rank, manifest.of_everything())
 
     def _install_handlers(self) -> None:
         self._pid = os.getpid()
@@ -177,6 +177,10 @@ class Rank:
 
 
 current: Rank
+
+
+def is_first() -> bool:
+    return current.index == 0 and not current.config.dry_run
 
 
 def load_torch_rank(rank: Rank) -> None:

@@ -70,6 +70,10 @@ def with_warm_workers(process: Any) -> Any:
     return process
 
 
+def has_name(name: str) -> bool:
+    return multiprocessing.current_process().name == name
+
+
 def personalize(process: Any, identity: dict[str, Any], arguments: dict[int, Any]) -> Any:
     """Turn the Process that all workers of a DataLoader have loaded into this worker's own."""
     vars(process).update(identity)

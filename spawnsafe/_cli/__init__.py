@@ -28,7 +28,8 @@ def main() -> int:
         parser.error(f"name a program: spawnsafe {options.command} train.py, or spawnsafe {options.command} -m module")
     if not doctor.hook_is_active():
         parser.error(f"the start-up hook does not run in this Python. {doctor.HOOK_FIX}")
-    command, environment = [sys.executable, *program], {**os.environ, "SPAWNSAFE": "1"}
+    moves_workers = options.workers or os.environ.get("SPAWNSAFE", "").strip().lower() == "workers"
+    command, environment = [sys.executable, *program], {**os.environ, "SPAWNSAFE": "workers" if moves_workers else "1"}
     if options.inherit:
         environment["SPAWNSAFE_INHERIT"] = options.inherit
     if getattr(options, "warm", False):
@@ -61,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="spawnsafe", description="Launch PyTorch ranks with any Python object.")
     parser.add_argument("--version", action="version", version=f"spawnsafe {spawnsafe.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    program = "[--inherit[=PACKAGES]] (SCRIPT | -m MODULE) [ARGS ...]"
+    program = "[--workers] [--inherit[=PACKAGES]] (SCRIPT | -m MODULE) [ARGS ...]"
     running = commands.add_parser(
         "run", help="run a program with SPAWNSAFE=1", usage=f"spawnsafe run [--warm] {program}"
     )
@@ -75,7 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     checking.add_argument("--strict", action="store_true", help="also fail on what stock torch could not send")
     checking.add_argument("--json", action="store_true", help="print the report as JSON, and all else to stderr")
     for command in (running, checking):
-        explained = "children start with the parent's state; --inherit=a,b treats those packages as the project's own"
+        command.add_argument("--workers", action="store_true", help="DataLoaders without a context use get_context()")
+        explained = (
+            "children always start with the parent's state; --inherit=a,b treats those packages as the project's own"
+        )
         command.add_argument("--inherit", nargs="?", const="1", metavar="PACKAGES", help=explained)
     showing = commands.add_parser("stacks", help="show where the ranks and workers of a live job are")
     showing.add_argument("pid", type=int, metavar="PID", help="the job's main process, or any process above it")

@@ -20,7 +20,7 @@ WOULD_RUN, WOULD_NOT_RUN, NO_LAUNCH = 0, 1, 2
 # Once it has reported, the program gets this long to run its `finally` blocks and leave.
 _TIME_TO_LEAVE = 5.0
 # These warnings are about things that stock torch sends in just the same way.
-_AS_UNDER_TORCH = ("rebound-global", "proxy-copied", "weak-members-lost")
+_AS_UNDER_TORCH = ("proxy-copied", "weak-members-lost")
 
 
 def main(command: list[str], environment: dict[str, str], strict: bool, as_json: bool) -> int:

@@ -1,1 +1,1 @@
-"""Decides whether a launch may fork, and makes a forked rank behave as a spawned one. Read fallback.py first."""
+"""Decides whether a launch may fork, and sets a forked rank up. Read fallback.py first."""

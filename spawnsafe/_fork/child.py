@@ -1,4 +1,4 @@
-"""What any forked child needs in order to pass for a new process: its own seeds, and its files flushed."""
+"""Flushes a forked child's files as it ends, as a new process would."""
 
 from __future__ import annotations
 
@@ -7,14 +7,6 @@ import gc
 import io
 import logging
 import sys
-
-
-def reseed() -> None:
-    """Give torch and NumPy new seeds, as `random` gives itself in a forked child."""
-    if "torch" in sys.modules:
-        sys.modules["torch"].seed()  # this also replaces a seed that is waiting for a device to start
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
 
 
 def close_own_files() -> None:

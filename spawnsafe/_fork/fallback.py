@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
 
+from spawnsafe._base.options import Options
 from spawnsafe._fork import gate, process
 from spawnsafe._ipc import limits
 from spawnsafe._ipc.protocol import Job
 from spawnsafe._pickling.converter import labelled
-from spawnsafe._pickling.destination import Destination
+from spawnsafe._pickling.destination import Destination, Start
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import paths
@@ -21,26 +21,23 @@ _NOT_CURED_BY_FORK = ("shared-memory", "open-files", "start-failed")
 _SWITCHED_OFF = Finding(
     "fork-off", 'fork="never"', reason="The fallback is switched off, by that option or by SPAWNSAFE_FORK."
 )
+_WITHOUT_STATE = Finding("fork-off", "inherit=False", reason="A forked rank would have the parent's state.")
 
 
-class ToShare(NamedTuple):
-    """The tensor arguments, which a forked rank must share as a spawned one would, and their storages."""
+def decide(report: Report, job: Job, nprocs: int, options: Options, dry_run: bool) -> Payload | None:
+    """Ask the gate about a report with culprits, and record the outcome in the report.
 
-    tensors: list[Any]
-    payload: Payload
-
-
-def decide(report: Report, job: Job, nprocs: int, allowed: bool, dry_run: bool, copies_tensors: bool) -> ToShare | None:
-    """Ask the gate about a report with culprits, and record the outcome in the report. None means no fork."""
+    If the launch may fork, return a payload whose attachments are the storages that the ranks are to share.
+    """
     if any(culprit.kind in _NOT_CURED_BY_FORK for culprit in report.culprits):
         return None
-    if not allowed:
-        report.fork_blockers = [_SWITCHED_OFF]
+    if not options.may_fork or options.inherit.on is False:
+        report.fork_blockers = [_WITHOUT_STATE if options.may_fork else _SWITCHED_OFF]
         return None
     report.fork_blockers, found = gate.blockers(job._asdict(), nprocs, dry_run=dry_run)
     if report.fork_blockers:
         return None
-    found = [] if copies_tensors else found
+    found = [] if options.replaces_fork else found
     # Packing finds the storages of every kind of tensor, sparse and quantized too.
     roots = [labelled(paths.path(location), location.obj) for location in found]
     receiver = ReceiverImports.with_all_names()
@@ -48,11 +45,11 @@ def decide(report: Report, job: Job, nprocs: int, allowed: bool, dry_run: bool, 
     report.fork_blockers = limits.shortages(payload, nprocs)
     if report.fork_blockers:
         return None
-    report.way = "fork"
+    report.way, report.start = "fork", Start("the ranks are forked").describe()
     # Nothing is converted or left out now, but a lock is still each rank's own.
     report.warnings = [warning for warning in report.warnings if warning.kind == "idle-primitive"]
     report.conversions = []
-    return ToShare([location.obj for location in found], payload)
+    return payload
 
 
 def hazards(job: Job | None, nprocs: int, dry_run: bool) -> list[Finding]:

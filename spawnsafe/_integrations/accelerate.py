@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from spawnsafe._parent import fork_substitute
-from spawnsafe._parent.launch import in_place_of_fork
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Converter, Reduction
 
@@ -87,7 +86,9 @@ def _trial_hidden() -> Iterator[None]:
 
 def _state(state: Any, converter: Converter) -> Reduction:
     """Send a view of the rank's own state. A copy would stay empty when the rank makes its Accelerator."""
-    return (_own_state, (type(state),)) if in_place_of_fork.get() else NotImplemented
+    return (
+        (_own_state, (type(state),)) if converter.start.replaces_fork and converter.start.for_ranks else NotImplemented
+    )
 
 
 def _own_state(cls: Any) -> Any:

@@ -19,7 +19,7 @@ def _capture() -> providers.Parts:
     parts = providers.Parts(settings=Call(_set_core, settings))
     parts.per_process(core, _core)
     for number, handler in core.handlers.items():
-        parts[f"sink {number}"] = Call(_add_handler, number, type(handler), _state_of(handler))
+        parts[f"sink {number}"] = Call(_add_handler, number, type(handler), _state_of(handler, parts))
     return parts
 
 
@@ -27,7 +27,7 @@ def _core() -> Any:
     return vars(loguru.logger)["_core"]
 
 
-def _state_of(handler: Any) -> dict[str, Any]:
+def _state_of(handler: Any, parts: providers.Parts) -> dict[str, Any]:
     state, sink = handler.__getstate__(), copy.copy(handler._sink)
     if handler._enqueue:
         if handler._multiprocessing_context and handler._multiprocessing_context.get_start_method() != "fork":
@@ -39,12 +39,12 @@ def _state_of(handler: Any) -> dict[str, Any]:
             sink._rotation_function = None
     if getattr(sink, "_file", None) is not None:
         sink._kwargs = {**sink._kwargs, "mode": "a"}
-        logs.append_from_now_on(sink._file, sink._file_path)
+        parts.log_files.append((sink._file, sink._file_path))
         sink._file = Call(_open, sink._file_path, sink._kwargs)
         if sink._rotation_function is None:  # these would run when the child exits
             sink._compression_function = sink._retention_function = None
     elif path := logs.path_of_stream(getattr(sink, "_stream", None)):
-        logs.append_from_now_on(sink._stream, path)
+        parts.log_files.append((sink._stream, path))
         sink._stream = Call(logs.open_for_appending, path, sink._stream.encoding)
     return {**state, "_sink": sink}
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from spawnsafe._fork.fallback_rank import Fallback
     from spawnsafe._ipc.payload_file import PayloadFile, PayloadHandle
+    from spawnsafe._project.sources import KeptFinder
 
 # For a rank that did not finish, and whose real exit code was collected by someone else.
 LOST_EXIT_CODE = 255
@@ -36,7 +37,9 @@ class ChildConfig:
     payload: PayloadFile | PayloadHandle  # the first in the parent, the second once it has been unpickled
     main_script: Mapping[str, str]  # how to import the main script; empty if its code comes by value
     setup: Callable[[], None]  # installs the parent's patches
-    inherit: Callable[[], None] | None = None  # only with that option: what to call before importing the script
+    inherit: Callable[[], KeptFinder] | None = None  # only for fork's start: what to call before importing the script
+    names_to_confirm: tuple[tuple[str, str], ...] = ()  # globals, by module and name, that the import must bind
+    start: str = ""  # which start this is, and why
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class ForkConfig:
     job: Job
     setup: Callable[[], None]
     fallback: Fallback | None = None  # None if the user has asked for a fork
+    start: str = ""
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Status(enum.Enum):
     FAILED = "failed"  # by rank: a RankFailure
     EXCEPTION = "exception"  # by rank: the exception itself
     EXCEPTION_SENT = "exception_sent"  # by rank: that file is complete, or will never be
-    STATE = "state"  # by rank: checksums of its state, after a failure or a dry run without `inherit`
+    STATE = "state"  # by rank: its manifest, after a failure or a dry run with torch's start
     STORE = "store"  # under index 0: the process group's FileStore
     STACK = "stack"  # the rank's stack file
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import types
@@ -14,10 +15,12 @@ from spawnsafe._optin import patches
 _in_force: patches.Patches | None = None
 
 
-def install() -> None:
+def install(workers: bool = False) -> None:
     global _in_force
+    if _in_force is not None and workers and not _in_force.moves_workers:
+        uninstall()
     if _in_force is None:
-        _in_force = patches.Patches(child_setup=install)
+        _in_force = patches.Patches(functools.partial(install, workers), moves_workers=bool(workers))
         sys.meta_path.insert(0, _hook)
         for name in patches.BY_MODULE:
             if sys.modules.get(name) is not None:

@@ -26,8 +26,8 @@ _START_METHODS = (None, "spawn", "fork", "forkserver")
 class Patches:
     """The patches of one `install`."""
 
-    def __init__(self, child_setup: Callable[[], None]) -> None:
-        self.child_setup = child_setup
+    def __init__(self, child_setup: Callable[[], None], moves_workers: bool) -> None:
+        self.child_setup, self.moves_workers = child_setup, moves_workers
         self.undo_steps: list[Callable[[], object]] = []
         self._replacements: list[object] = []
         self._is_on = True
@@ -169,6 +169,13 @@ def _start_worker(*args: Any) -> Any:
     return workers.start_stock_worker(*args)
 
 
+def _patch_loaders(patches: Patches, module: types.ModuleType) -> None:
+    if patches.moves_workers:
+        from spawnsafe._parent import default_loaders
+
+        patches.undo_steps.append(default_loaders.patch(module))
+
+
 def _integration(name: str) -> Callable[[Patches, types.ModuleType], None]:
     return lambda patches, module: importlib.import_module(f"spawnsafe._integrations.{name}").patch(patches, module)
 
@@ -177,6 +184,7 @@ BY_MODULE: dict[str, Callable[[Patches, types.ModuleType], None]] = {
     "multiprocessing": _patch_process_starts,
     "torch.multiprocessing.spawn": _patch_torch_launcher,
     "torch.serialization": _patch_torch_save,
+    "torch.utils.data.dataloader": _patch_loaders,
     "torch_xla": _patch_xla_launcher,
     "accelerate.launchers": _integration("accelerate"),
     **{

@@ -13,7 +13,7 @@ from spawnsafe._upstream import mp_internals
 class SpawnProcess(context.SpawnProcess):
     """Has the name of multiprocessing's class, since that is also the default name of its processes."""
 
-    _spawnsafe_options: tuple[Any, Any] = (True, True)  # warm and inherit
+    _spawnsafe_options: tuple[Any, Any] = (True, None)  # warm and inherit
 
     @staticmethod
     def _Popen(process_obj: Any) -> Any:
@@ -21,8 +21,7 @@ class SpawnProcess(context.SpawnProcess):
         if tasks is not None:
             queues.convert_executor_queue(tasks)
         options = workers.worker_options(*process_obj._spawnsafe_options)
-        # An import that turns out to be unguarded has run part of the program again, and may have overwritten files.
-        options = dataclasses.replace(options, imports_in_any_doubt=False)
+        options = dataclasses.replace(options, replaces_fork=True)
         is_worker = process_obj.daemon or tasks is not None
         return workers.start_worker(process_obj, mp_internals.stock_popen("spawn"), "spawn", options, is_worker)
 

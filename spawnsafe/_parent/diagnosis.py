@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from spawnsafe._ipc.protocol import RankFailure, Stage, Status
+from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, RankFailure, Stage, Status
 from spawnsafe._parent.monitor import Monitor
 from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system
@@ -64,6 +64,12 @@ def notes(monitor: Monitor, cause: RankFailure, others: list[RankFailure], memor
         more = [f"  and {len(lines) - _OTHERS_SHOWN} more"] * (len(lines) > _OTHERS_SHOWN)
         found.append("\n".join([f"Ranks that failed after rank {cause.rank}:", *lines[:_OTHERS_SHOWN], *more]))
     return found
+
+
+def start_notes(source: ChildConfig | ForkConfig) -> list[str]:
+    way_out = " If it has tripped over that state, launch with inherit=False."
+    has_state = isinstance(source, ForkConfig) or source.inherit is not None
+    return [f"The rank had {source.start}.{way_out * has_state}"] if source.start else []
 
 
 def ending(exit_code: int) -> str:

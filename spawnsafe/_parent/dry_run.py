@@ -19,45 +19,44 @@ from spawnsafe._report import errors, findings
 from spawnsafe._report.finding import Finding
 from spawnsafe._report.report import Report
 from spawnsafe._state.findings import named
-from spawnsafe._state.left_behind import ChildState
+from spawnsafe._state.manifest import Manifest, lacked_by
 
 
 class _Outcome(NamedTuple):
     culprits: list[Finding]
-    state: ChildState | None = None
+    failed: Stage | None = None
+    manifest: Manifest | None = None
 
 
-def report(packer: Packer, nprocs: int, options: Options, load: bool) -> Report:
-    """Return the whole report for a launch. With `load`, it includes what fails only in a new process."""
-    payload, found = preflight.run_traced(packer, nprocs)
-    child = ChildState(imports_script=packer.receiver.script is not None)
-    if found.ok and load:
-        if (outcome := _load(payload, packer, options)) is None:
-            return report(dataclasses.replace(packer, receiver=ReceiverImports(None)), nprocs, options, load)
-        child = outcome.state or child
-        if outcome.culprits:
-            found.way, found.culprits = "refused", outcome.culprits
+def report(packer: Packer, nprocs: int, options: Options, load: bool) -> tuple[Report, Stage | None]:
+    """Return the whole report for a launch and, with `load`, the stage at which a new process fails."""
+    _, payload, found = preflight.run_traced(packer, nprocs)
+    outcome = _load(payload, packer, options) if found.ok and load else _Outcome([])
     payload.close()
-    if packer.snapshot is None and packer.destination is Destination.CHILD:
-        found.left_behind += named("left-behind", child.left_behind())
-    return found
+    if outcome.culprits:
+        found.way, found.culprits = "refused", outcome.culprits
+    if outcome.manifest is not None:
+        found.left_behind += named("left-behind", lacked_by(outcome.manifest))
+    return found, outcome.failed
 
 
 def explain_load_failure(packer: Packer, options: Options, error: Exception) -> Report:
     """Return the report for a launch in which a rank failed to load."""
     if packer.destination is Destination.FORKED_CHILD:  # the dry run's process is a spawned one
         packer = Packer(packer.root, Destination.CHILD, ReceiverImports(reimportable()), reductions=packer.reductions)
-    found = report(packer, 1, options, load=True)
+    found, _ = report(packer, 1, options, load=True)
     if found.ok or found.culprits[0].kind != "load-failed":  # the failure did not come again
         detail = errors.detail(error.__cause__ or error)
         found.way, found.culprits = "refused", [findings.finding_without_path("load-failed", "fn or args", detail)]
     return found
 
 
-def _load(payload: Payload, packer: Packer, options: Options) -> _Outcome | None:
-    """Load the payload in a new process. Return None if importing the script turns out to reach a launch."""
+def _load(payload: Payload, packer: Packer, options: Options) -> _Outcome:
+    """Load the payload in a new process."""
     semaphores.leave_unchanged(payload.attachments)
-    source = workers.child_config(PayloadFile(payload, 1, "spawn", is_copied=lambda storage: True), packer)
+    source = workers.child_config(
+        PayloadFile(payload, 1, "spawn", is_copied=lambda storage: True), packer, is_trial=True
+    )
     supervisor = TorchSupervisor(dataclasses.replace(options, log_dir=None), "spawn")
     try:
         with supervisor.abort_on_error():
@@ -68,9 +67,9 @@ def _load(payload: Payload, packer: Packer, options: Options) -> _Outcome | None
     except Exception as error:
         if supervisor.cause is None:
             raise
-        if supervisor.cause.stage is Stage.LAUNCH_ON_IMPORT:
-            return None
         ended = f": it {diagnosis.ending(supervisor.monitor.exit_code(supervisor.cause))}"
         detail = errors.detail(error.__cause__) if error.__cause__ else ended
-        return _Outcome([findings.finding_without_path("start-failed", "the trial process", detail)])
-    return _Outcome(findings.load_culprits(payload, failures), state)
+        return _Outcome(
+            [findings.finding_without_path("start-failed", "the trial process", detail)], supervisor.cause.stage
+        )
+    return _Outcome(findings.load_culprits(payload, failures), Stage.LOAD if failures else None, state)

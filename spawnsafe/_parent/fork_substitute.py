@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
 
-from spawnsafe._parent.launch import in_place_of_fork
+from spawnsafe._base.options import Options, read_options
 from spawnsafe._platform import system
+
+in_place_of_fork: ContextVar[bool] = ContextVar("in_place_of_fork", default=False)
+
+
+def launch_options(keywords: Any) -> Options:
+    return dataclasses.replace(read_options(keywords), replaces_fork=in_place_of_fork.get())
 
 
 def fork_would_fail() -> bool:

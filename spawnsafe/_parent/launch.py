@@ -3,6 +3,8 @@
 (fn, args) -> preflight -> write the payload -> start -> every rank loads -> go -> supervise -> results
                   |                                             |
                   +------------------ culprits <----------------+ -> fork gate -> fork, or PreflightError
+
+The preflight chooses the start. If ranks with torch's start fail to load, the launch is made again with fork's.
 """
 
 from __future__ import annotations
@@ -13,39 +15,30 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from spawnsafe._base.options import Inherit, Options, read_inherit, read_options
+from spawnsafe._base.options import Options
+from spawnsafe._child import rank
 from spawnsafe._ipc import check_file, shared_memory
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import GROUP_VARIABLES, ChildConfig, ForkConfig, GroupConfig, Job, Stage
 from spawnsafe._parent import errors, preflight, unjoined, workers
 from spawnsafe._parent.supervisor import Supervisor
+from spawnsafe._pickling.converter import labelled
 from spawnsafe._pickling.pack import Packer
-from spawnsafe._pickling.registry import INTEGRATION_NOTES
 from spawnsafe._platform import system
-from spawnsafe._project.main_script import Script, reimportable
 from spawnsafe._report import findings
-from spawnsafe._report.finding import Finding
 from spawnsafe._report.report import Report, warn
 from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
-    from spawnsafe._fork.fallback import ToShare
     from spawnsafe._fork.fallback_rank import Fallback
+    from spawnsafe._pickling.pack import Payload
 
-# An integration sets this while a framework spawns where it would have forked. Such a launch has `inherit`, and its
-# ranks get their own copy of each tensor that is not shared already.
-in_place_of_fork: ContextVar[bool] = ContextVar("in_place_of_fork", default=False)
-
-
-def launch_options(keywords: Any) -> Options:
-    if in_place_of_fork.get() and not read_inherit():
-        keywords = {**keywords, "inherit": True}
-    return read_options(keywords)
+_LAUNCHES_ON_IMPORT = "importing the script reaches a launch"
+_FAILS_TO_LOAD = "a child with only its own import's state can't load what is sent"
 
 
 @dataclass
@@ -61,7 +54,6 @@ class Launch:
     keep_results: bool = False
     group: GroupConfig | None = None
     pickles_under_fork: bool = False  # as `xmp.spawn` does
-    count_processes: Callable[[], int] | None = None  # if the launcher decides that, and `nprocs` is an estimate
     _step_began: float = field(default_factory=time.perf_counter)
 
     def run(self) -> Any:
@@ -72,102 +64,90 @@ class Launch:
             return self._fork(self._fork_hazards(self.job))
         if self.start_method != "fork":
             mp_internals.refuse_start_during_import()
-        return self._send(reimportable())
+        return self._send(self._request())
 
     def check(self, load: bool = True) -> Report:
         """Take the same steps without sharing anything or running `fn`, and say how they would end."""
         if self._is_plain_fork:
             return self._fork_hazards(self.job, dry_run=True)
+        return self._check(self._request(), load and self.start_method != "fork")
+
+    def _request(self) -> preflight.Request:
+        root = tuple(map(labelled, Job._fields, self.job))
+        return preflight.Request(root, self.options, self.nprocs, rank.is_first, to_forks=self.start_method == "fork")
+
+    def _check(self, request: preflight.Request, load: bool) -> Report:
         from spawnsafe._parent import dry_run
 
-        packer = self._packer(reimportable())
-        report = dry_run.report(packer, self.nprocs, self.options, load and self.start_method != "fork")
+        packer, payload, report = preflight.prepare(request)
+        payload.close()
+        if report.ok:
+            report, stage = dry_run.report(packer, self.nprocs, self.options, load)
+            if again := self._second_attempt(request, packer, stage):
+                return self._check(again, load)
         if not report.ok:
             self._ask_fork_gate(report, dry_run=True)
-        elif self._needs_parents_globals({finding.kind for finding in report.conversions}):
-            report = dry_run.report(preflight.with_state(packer, self.options, True), self.nprocs, self.options, load)
-        report.warnings += self._lost_settings(imports_script=report.main == "imported")
-        packer.reductions.clear()
+        request.reductions.clear()
         return dataclasses.replace(report)  # the copy holds no exceptions, and so none of the arguments
 
-    def _send(self, script: Script | None, reductions: dict[Any, Any] | None = None) -> Any:
-        """Start ranks that load the job from a payload. They import `script`, or else get its code by value."""
-        packer = self._packer(script)
-        packer.reductions.update(reductions or {})
-        payload, report = preflight.run(packer, self.nprocs, self.options.verbose)
-        if report.ok and self._needs_parents_globals(payload.root_notes):
-            payload.close()
-            payload, report = preflight.run(preflight.with_state(packer, self.options, True), self.nprocs)
-            if lost := [finding for finding in report.warnings if finding.kind == "not-inherited"]:
-                payload.close()
-                report = Report("refused", culprits=lost)
+    def _send(self, request: preflight.Request) -> Any:
+        """Start ranks that load the job from a payload."""
+        packer, payload, report = preflight.prepare(request)
         if not report.ok:
             return self._fall_back(report, packer)
-        report.warnings += self._lost_settings(imports_script=script is not None)
         self._log_step("packed", report)
         if self.start_method == "fork":
             report.warnings += self._fork_hazards(None).warnings
 
         with self._warm_start(packer, report) as warm:
-            file = PayloadFile(payload, self.nprocs, self.start_method)
-            supervisor = self._start(workers.child_config(file, packer), self.start_method, warm)
-        del payload, file
+            config = workers.child_config(PayloadFile(payload, self.nprocs, self.start_method), packer)
+            supervisor = self._start(config, self.start_method, warm)
+        del payload, config
         self._log_step("shipped and started")
 
         try:
             with supervisor.abort_on_error():
-                left_out = supervisor.wait_until_loaded() if self.join else []
+                left_out = supervisor.wait_until_loaded() if self.join or packer.receiver.doubts() else []
         except Exception as error:
             stage = supervisor.cause.stage if supervisor.cause else None
-            if stage is Stage.LAUNCH_ON_IMPORT:
-                return self._send(None, packer.reductions)
+            if again := self._second_attempt(request, packer, stage):
+                return self._send(again)
             if stage is not Stage.LOAD:
                 raise
             load_error = error
         else:
             self._log_step("loaded")
             packer.reductions.clear()
-            report.warnings += findings.left_out(left_out)
+            report.warnings += findings.left_out(left_out if self.join else [])
             return self._go(supervisor, report)
         from spawnsafe._parent import dry_run
 
         return self._fall_back(dry_run.explain_load_failure(packer, self.options, load_error), packer, load_error)
 
+    def _second_attempt(
+        self, request: preflight.Request, packer: Packer, failed: Stage | None
+    ) -> preflight.Request | None:
+        """Return what to send instead, if the ranks have failed in a way that torch's would have too."""
+        if failed is Stage.LAUNCH_ON_IMPORT and request.can_import_script:
+            return request.after(_LAUNCHES_ON_IMPORT, can_import_script=False)
+        may_help = not packer.start.has_parents_state and self.options.inherit.on is None and not request.to_forks
+        return request.after(_FAILS_TO_LOAD) if failed is Stage.LOAD and may_help else None
+
     def _fall_back(self, report: Report, packer: Packer, load_error: Exception | None = None) -> Any:
         """Fork, if the gate finds that safe, and otherwise raise the report."""
         packer.reductions.clear()
-        to_share = self._ask_fork_gate(report)
-        if to_share is None:
+        tensors = self._ask_fork_gate(report)
+        if tensors is None:
             raise findings.refusal(report, load_error, errors.stock_load_error(load_error))
         from spawnsafe._fork.fallback_rank import Fallback
 
-        report.warnings += self._lost_settings(imports_script=packer.receiver.script is not None)
-        import_states = self._import_states(packer, report)
-        shared_memory.share(to_share.payload.attachments, self.nprocs, "fork")
-        return self._fork(dataclasses.replace(report), Fallback(to_share.tensors, self.options.inherit, import_states))
+        shared_memory.share(tensors.attachments, self.nprocs, "fork")
+        return self._fork(dataclasses.replace(report), Fallback(self.options.inherit.packages), report.start)
 
-    def _import_states(self, packer: Packer, report: Report) -> dict[int, Any]:
-        """Find out, in new processes, what importing the script would set in each rank."""
-        from spawnsafe._fork import import_state
-        from spawnsafe._parent.torch_supervisor import TorchSupervisor
-        from spawnsafe._state.findings import named
-
-        modules = import_state.modules_to_import(self.job.fn, packer.receiver, bool(self.options.inherit))
-        if not modules or self.start_method == "fork":
-            return {}
-        job = Job(import_state.capture, (modules,), {})
-        options = dataclasses.replace(self.options, may_fork=False, inherit=Inherit(False), log_dir=None, verbose=False)
-        try:
-            nprocs = self.count_processes() if self.count_processes else self.nprocs
-            return Launch(job, options, TorchSupervisor, nprocs, keep_results=True, group=self.group).run()
-        except Exception:
-            report.warnings += named("fork-differs", modules)
-            return {}
-
-    def _fork(self, report: Report, fallback: Fallback | None = None) -> Any:
+    def _fork(self, report: Report, fallback: Fallback | None = None, start: str = "") -> Any:
         self._log_step("forking", report)
         warn(report)  # before the fork, because forked ranks enter `fn` at once
-        config = ForkConfig(self.job, workers.child_setup(), fallback)
+        config = ForkConfig(self.job, workers.child_setup(our_loaders=fallback is not None), fallback, start)
         return self._go(self._start(config, "fork"), Report())
 
     def _start(self, source: ChildConfig | ForkConfig, start_method: str, warm: Popen | None = None) -> Supervisor:
@@ -187,31 +167,12 @@ class Launch:
         """True if the user has asked for a fork, in which nothing is sent."""
         return self.start_method == "fork" and not self.pickles_under_fork
 
-    def _packer(self, script: Script | None) -> Packer:
-        return preflight.job_packer(self.job, script, self.start_method, self.options, in_place_of_fork.get())
-
-    def _lost_settings(self, imports_script: bool) -> list[Finding]:
-        if imports_script or self.options.inherit.on is not None or self.start_method == "fork":
-            return []
-        from spawnsafe._state.findings import lost_settings
-
-        return lost_settings()
-
-    def _needs_parents_globals(self, conversions: set[str]) -> bool:
-        """True if only an integration keeps this launch from the fork fallback, whose ranks would see the globals."""
-        could_fork = system.HAS_FORK and self.options.may_fork and self.start_method != "fork"
-        if not could_fork or self.options.inherit.on is not None or conversions.isdisjoint(INTEGRATION_NOTES):
-            return False
-        from spawnsafe._fork import gate
-
-        return gate.is_open(self.job._asdict(), self.nprocs)
-
-    def _ask_fork_gate(self, report: Report, dry_run: bool = False) -> ToShare | None:
+    def _ask_fork_gate(self, report: Report, dry_run: bool = False) -> Payload | None:
         if not system.HAS_FORK:
             return None
         from spawnsafe._fork import fallback
 
-        return fallback.decide(report, self.job, self.nprocs, self.options.may_fork, dry_run, in_place_of_fork.get())
+        return fallback.decide(report, self.job, self.nprocs, self.options, dry_run)
 
     def _fork_hazards(self, inherited: Job | None, dry_run: bool = False) -> Report:
         from spawnsafe._fork import fallback

@@ -1,48 +1,129 @@
-"""The preflight: one pickling pass, which gives either a payload that can be sent or a report of why not."""
+"""The preflight: chooses the start and packs for it, which gives a payload that can be sent or a report of why not.
+
+If torch could have made the start, it is torch's. Otherwise it is fork's, and the children get the parent's state.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._base.options import Options
 from spawnsafe._ipc import limits
-from spawnsafe._ipc.protocol import Job
-from spawnsafe._pickling.converter import labelled
+from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.destination import Destination, Start
-from spawnsafe._pickling.pack import Packer, Payload
-from spawnsafe._project.main_script import Script
+from spawnsafe._pickling.pack import Packer, Payload, can_overflow_stack
+from spawnsafe._pickling.stock import StockCheck, TorchCannotSend
+from spawnsafe._project import main_script
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report
+from spawnsafe._state import findings as state_findings
+from spawnsafe._state import manifest, placeholders
+from spawnsafe._state.parent_state import ParentState
 
 
-def job_packer(job: Job, script: Script | None, start_method: str, options: Options, copies_tensors: bool) -> Packer:
-    """Return the packer for the ranks of a launch. `copies_tensors` takes effect only with `inherit`."""
-    root = tuple(map(labelled, Job._fields, job))
-    if start_method == "fork":
-        return Packer(root, Destination.FORKED_CHILD, ReceiverImports.with_all_names())
-    packer = Packer(root, Destination.CHILD, ReceiverImports(script))
-    return with_state(packer, options, to_ranks=True, copies_tensors=copies_tensors) if options.inherit else packer
+class Prepared(NamedTuple):
+    packer: Packer
+    payload: Payload
+    report: Report
 
 
-def worker_packer(process: Any, script: Script | None, options: Options) -> Packer:
-    """Return the packer for a plain process start."""
-    packer = Packer(labelled("process", process), Destination.CHILD, ReceiverImports(script))
-    return with_state(packer, options, to_ranks=False) if options.inherit else packer
+@dataclass(frozen=True)
+class Request:
+    """What is to be sent, and to whom."""
+
+    root: Any
+    options: Options
+    nprocs: int  # of ranks; none for workers
+    # True in the one child that is to speak for all.
+    is_first: Callable[[], bool]
+    runs_anything: bool = True  # false for a DataLoader's workers, which run only what they are sent
+    to_forks: bool = False  # `xmp.spawn` pickles for forked ranks too
+    # What an earlier attempt has shown: why torch's start fails, and whether children can import the script.
+    torch_failure: str = ""
+    can_import_script: bool = True
+    reductions: dict[Any, Any] = field(default_factory=dict)
+
+    def after(self, failure: str, can_import_script: bool = True) -> Request:
+        return dataclasses.replace(self, torch_failure=failure, can_import_script=can_import_script)
 
 
-def with_state(packer: Packer, options: Options, to_ranks: bool, copies_tensors: bool = False) -> Packer:
-    """Make a packer send this process's state as it is now."""
+def prepare(request: Request) -> Prepared:
+    """Choose the start, and pack for it."""
+    if request.to_forks:
+        forks = ReceiverImports.with_all_names()
+        packer = Packer(request.root, Destination.FORKED_CHILD, forks, reductions=request.reductions)
+        return run(packer, request.nprocs, request.options.verbose)
+    options, script = request.options, main_script.current() if request.can_import_script else None
+    start = Start("", bool(request.nprocs), options.replaces_fork, options.inherit.packages)
+    reason = _reason_for_parents_state(options) or request.torch_failure or main_script.why_torch_fails(script)
+    if not reason:
+        packer = Packer(request.root, Destination.CHILD, ReceiverImports(script), start=start)
+        try:
+            return _as_torch_would(dataclasses.replace(packer, reductions=request.reductions), request)
+        except TorchCannotSend as error:
+            reason = str(error)
+    receiver = ReceiverImports(script and main_script.surely_guarded())
+    packer = Packer(request.root, Destination.CHILD, receiver, start=start, reductions=request.reductions)
+    if options.inherit.on is False:
+        return run(packer, request.nprocs, options.verbose)
+    packer.start = dataclasses.replace(start, reason=reason)
+    return _with_parents_state(packer, request)
+
+
+def _reason_for_parents_state(options: Options) -> str:
+    return (
+        "the program has asked for what fork does" if options.replaces_fork else "inherit is on" * bool(options.inherit)
+    )
+
+
+def _as_torch_would(packer: Packer, request: Request) -> Prepared:
+    """Pack for torch's start, or raise TorchCannotSend."""
+    check = packer.on_conversion = StockCheck(packer.root, may_recurse=not can_overflow_stack())
+    if request.options.inherit.on is None:
+        packer.last_steps = functools.partial(_stale_reads_steps, request.is_first)
+    prepared = run(packer, request.nprocs, request.options.verbose)
+    payload, packer.on_conversion = prepared.payload, None
+    if payload.culprits or (any(note.kind == "deep" for note in payload.notes) and not can_overflow_stack()):
+        payload.close()
+        raise TorchCannotSend("torch can't pickle what is sent")
+    if request.options.inherit.on is None:
+        packer.receiver.names_to_confirm = [
+            *check.doubtful_names,
+            *manifest.names_to_confirm(payload.converter.reachable),
+        ]
+    return prepared
+
+
+def _stale_reads_steps(is_first: Callable[[], bool], payload: Payload) -> list[Call]:
+    reads = manifest.of_reads(payload.converter.reachable)
+    return [Call(manifest.warn_of_stale_reads, reads, is_first)] if reads.checksums else []
+
+
+def _with_parents_state(packer: Packer, request: Request) -> Prepared:
     with gc_paused():
-        from spawnsafe._state.snapshot import Snapshot
+        state = packer.state = ParentState(packer, request.runs_anything)
+    if packer.start.allows_placeholders:
+        packer.find_conversion = placeholders.find_conversion
+    prepared = run(packer, request.nprocs, request.options.verbose)
+    replaced = placeholders.replace_culprits(prepared.payload) if packer.start.allows_placeholders else []
+    if replaced or (prepared.report.ok and state.takes_in_late_code()):
+        prepared.payload.close()
+        prepared = run(packer, request.nprocs, request.options.verbose)
+        prepared.report.warnings += replaced
+    if edited := state.edited_files():
+        prepared.payload.close()
+        prepared.report.way = "refused"
+        prepared.report.culprits += state_findings.named("edited-file", edited)
+    return prepared
 
-        packer.snapshot = Snapshot(options.inherit, to_ranks, copies_tensors)
-    packer.start = Start("inherit is on", to_ranks, copies_tensors, options.inherit.packages)
-    return packer
 
-
-def run(packer: Packer, nprocs: int, verbose: bool = False) -> tuple[Payload, Report]:
+def run(packer: Packer, nprocs: int, verbose: bool = False) -> Prepared:
     """Pack for a launch. The report of a good pass has only its warnings, unless it is to be `verbose`."""
     payload = packer.pack()
     if payload.culprits:
@@ -51,45 +132,43 @@ def run(packer: Packer, nprocs: int, verbose: bool = False) -> tuple[Payload, Re
         payload.close()
         return run_traced(packer, nprocs)
     if not verbose:
-        return payload, _completed(findings.describe_warnings(payload, packer), payload, packer)
-    traced, report = run_traced(packer, nprocs)  # only for the report, so that logging changes no byte that is sent
-    traced.close()
-    return payload, report
+        return _completed(findings.describe_warnings(payload, packer), payload, packer)
+    traced = run_traced(packer, nprocs)  # only for the report, so that logging changes no byte that is sent
+    traced.payload.close()
+    return traced._replace(payload=payload)
 
 
-def run_traced(packer: Packer, nprocs: int) -> tuple[Payload, Report]:
+def run_traced(packer: Packer, nprocs: int) -> Prepared:
     """Pack with the tracing pickler, whose report has every path and size."""
     return _describe(packer.pack(trace=True), packer, nprocs)
 
 
-def _describe(payload: Payload, packer: Packer, nprocs: int) -> tuple[Payload, Report]:
+def _describe(payload: Payload, packer: Packer, nprocs: int) -> Prepared:
     shortages = [] if payload.culprits else limits.shortages(payload, nprocs)
     if shortages and packer.with_extras and payload.converter.extras:
         return _without_extras(packer, nprocs, payload)
-    report = _completed(findings.describe(payload), payload, packer)
+    report = findings.describe(payload)
     if shortages:
         report.way, report.culprits = "refused", shortages
     if not report.ok:
         payload.close()
-    return payload, report
+    return _completed(report, payload, packer)
 
 
-def _without_extras(packer: Packer, nprocs: int, payload: Payload) -> tuple[Payload, Report]:
+def _without_extras(packer: Packer, nprocs: int, payload: Payload) -> Prepared:
     """Pack again without what torch would not have sent, which must never be the reason for a refusal."""
     payload.close()
     packer.with_extras = False
-    smaller, report = run_traced(packer, nprocs)
-    if report.ok:
-        report.warnings += findings.left_out(extra.step.name for extra in payload.converter.extras)
-    return smaller, report
+    smaller = run_traced(packer, nprocs)
+    if smaller.report.ok:
+        smaller.report.warnings += findings.left_out(extra.step.name for extra in payload.converter.extras)
+    return smaller
 
 
-def _completed(report: Report, payload: Payload, packer: Packer) -> Report:
-    """Add how the script reaches the children, and the state that `inherit` could not bring."""
-    if payload.not_inherited:
-        from spawnsafe._state.findings import not_inherited
-
-        report.left_behind += not_inherited(payload.not_inherited)
-        report.warnings += not_inherited(each for each in payload.not_inherited if each.matters)
+def _completed(report: Report, payload: Payload, packer: Packer) -> Prepared:
+    """Add the start, how the script reaches the children, and the state that could not be sent."""
+    report.left_behind += state_findings.not_inherited(payload.not_inherited)
+    report.warnings += state_findings.not_inherited(each for each in payload.not_inherited if each.matters)
     report.main = "imported" if packer.receiver.can_import_module("__main__") else "by value"
-    return report
+    report.start = packer.start.describe() if packer.destination is Destination.CHILD else ""
+    return Prepared(packer, payload, report)

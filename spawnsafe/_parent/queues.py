@@ -12,11 +12,12 @@ from multiprocessing import connection, queues
 from typing import Any
 
 from spawnsafe._ipc import transport
-from spawnsafe._parent import multiprocessing_patches, script_trial
+from spawnsafe._parent import multiprocessing_patches
 from spawnsafe._pickling.converter import Reduction
 from spawnsafe._pickling.message_tensors import MessageTensors
 from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._platform import anonymous_memory, system
+from spawnsafe._project import main_script
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 from spawnsafe._upstream.python_internals import Channel
@@ -33,7 +34,7 @@ class _Message:
         self._is_buffered = isinstance(queue, queues.Queue)
         self._packed: tuple[Reduction, Any] | None = None
         if not self._is_from_child and writer not in sent_connections:  # the reader has yet to be started
-            sent_connections[writer] = ReceiverImports(script_trial.script_to_import(in_any_doubt=False))
+            sent_connections[writer] = ReceiverImports(main_script.surely_guarded())
 
     def pack(self, is_batch: bool = False) -> _Message:
         body, tensors = self._pickle()

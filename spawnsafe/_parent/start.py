@@ -62,6 +62,6 @@ def _run_forked(process: BaseProcess, rank: Rank, load: Callable[[Rank], None]) 
     with contextlib.ExitStack() as stack:
         if isinstance(source, ForkConfig) and source.fallback is not None:
             ddp.install(rank.index, is_forked=True)
-            stack.enter_context(source.fallback.as_if_spawned(rank.index))
+            stack.enter_context(source.fallback.running())
         load(rank)
         type(process).run(process)

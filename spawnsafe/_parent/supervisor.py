@@ -29,6 +29,7 @@ from spawnsafe._parent.monitor import Monitor
 from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system
 from spawnsafe._report.report import Report, warn
+from spawnsafe._state import manifest
 
 _TIME_BEFORE_STALL_WARNING = 60.0
 _log = logging.getLogger("spawnsafe")
@@ -55,6 +56,7 @@ class Supervisor(abc.ABC):
         self._config: RankConfig | None = None  # only while ranks are being started
         self._lock = threading.RLock()
         self._released = False
+        self._start_notes: list[str] = []  # for a rank's exception
 
     @abc.abstractmethod
     def _call_launcher(self, start_method: str, nprocs: int) -> None:
@@ -93,6 +95,7 @@ class Supervisor(abc.ABC):
                 stack.callback(source.payload.close)
             self._config = RankConfig(source, nprocs, os.getpid(), self._deadline, group, **flags)
             stack.callback(setattr, self, "_config", None)  # it would keep the caller's objects alive
+            self._start_notes = diagnosis.start_notes(source)
             self._tree.start_watchdog()
             if self._start_method == "fork":
                 from spawnsafe._fork import process
@@ -224,8 +227,9 @@ class Supervisor(abc.ABC):
             original = results.read_exception(self.status.path(Status.EXCEPTION, cause.rank))
             self.pending_error = self._error_for(cause, original)
             notes = diagnosis.notes(self.monitor, cause, others, self._memory_kills)
+            notes += self._start_notes if cause.text else []
             if state := self.status.read_all(Status.STATE).get(cause.rank):
-                notes += state.failure_notes()
+                notes += manifest.failure_notes(state)
             errors.add_notes(self.pending_error, notes + lost_peer_notes)
             self.release()
 

@@ -10,7 +10,8 @@ from torch.multiprocessing.spawn import ProcessContext
 
 from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._parent import arguments, process_group
-from spawnsafe._parent.launch import Launch, launch_options
+from spawnsafe._parent.fork_substitute import launch_options
+from spawnsafe._parent.launch import Launch
 from spawnsafe._parent.torch_supervisor import TorchSupervisor
 from spawnsafe._report.report import Report
 from spawnsafe._upstream import torch_internals

@@ -6,6 +6,7 @@ All workers of one DataLoader iterator load the same payload, which is packed wh
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import multiprocessing
 import traceback
@@ -20,11 +21,14 @@ from spawnsafe._child import worker
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen, spawn_child
 from spawnsafe._ipc.protocol import ChildConfig
-from spawnsafe._parent import multiprocessing_patches, preflight, script_trial, stacks
-from spawnsafe._pickling.converter import Call
+from spawnsafe._parent import default_loaders, multiprocessing_patches, preflight, script_trial, stacks
+from spawnsafe._pickling.converter import Call, labelled
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.reducers.processes import sent_connections
-from spawnsafe._project.main_script import reimportable
+from spawnsafe._project import sources
+from spawnsafe._project.main_script import surely_guarded
+from spawnsafe._project.modules import Project
 from spawnsafe._report import findings
 from spawnsafe._report.report import warn
 from spawnsafe._upstream import mp_internals
@@ -62,22 +66,29 @@ def start_worker(process: Any, popen: Popen, method: str, options: Options, ends
 
 def start_early(options: Options) -> None:
     """Start the warm process now, so that its imports overlap the rest of the program's set-up."""
+    sources.keep(Project(options.inherit.packages))  # before an editor can save over them
     if options.warm and not mp_internals.is_bootstrapping() and not multiprocessing.current_process().daemon:
         from spawnsafe._warm import client
 
-        client.start_early(lambda: reimportable(in_any_doubt=False) is not None)
+        client.start_early(lambda: surely_guarded() is not None)
 
 
-def child_config(file: PayloadFile, packer: Packer) -> ChildConfig:
+def child_config(file: PayloadFile, packer: Packer, is_trial: bool = False) -> ChildConfig:
     """Return the config for a child, rank or worker, that is to load what this packer has packed."""
-    multiprocessing_patches.children = packer.receiver
-    before_import = packer.snapshot.before_import() if packer.snapshot else None
-    return ChildConfig(file, packer.receiver.script_import(), child_setup(), before_import)
+    receiver, start = packer.receiver, packer.start
+    multiprocessing_patches.children = receiver
+    before_import = packer.state.before_import(is_trial) if packer.state else None
+    setup = child_setup(our_loaders=start.for_ranks and start.has_parents_state)
+    described = start.describe() if packer.destination is Destination.CHILD else ""
+    return ChildConfig(
+        file, receiver.script_import(), setup, before_import, tuple(receiver.names_to_confirm), described
+    )
 
 
-def child_setup() -> Callable[[], None]:
-    """Return the function that gives a child this process's patches."""
-    return multiprocessing_patches.inherited_setup or patch_multiprocessing
+def child_setup(our_loaders: bool) -> Callable[[], None]:
+    """Return the function that gives a child this process's patches, and makes its loaders use `get_context()`."""
+    setup = multiprocessing_patches.inherited_setup or patch_multiprocessing
+    return functools.partial(default_loaders.set_up_rank, setup) if our_loaders else setup
 
 
 def patch_multiprocessing() -> None:
@@ -97,8 +108,11 @@ class _Starter(contextlib.ExitStack):
         self, process: Any, popen: Popen, method: str, options: Options, count: int = 1, loader: Any = None
     ) -> None:
         super().__init__()
-        packer = preflight.worker_packer(process, script_trial.script_to_import(options.imports_in_any_doubt), options)
-        payload, report = preflight.run(packer, nprocs=0)
+        is_first = functools.partial(worker.has_name, process.name)
+        request = preflight.Request(
+            labelled("process", process), options, 0, is_first, runs_anything=not _loader_arguments(process)
+        )
+        packer, payload, report = script_trial.prepare(request)
         if not report.ok:
             raise findings.refusal(report)
         self.receiver, self._popen = packer.receiver, popen
@@ -127,18 +141,15 @@ class _Starter(contextlib.ExitStack):
         from spawnsafe._warm import client
         from spawnsafe._warm.source import LoaderStart
 
-        with script_trial.Trial(self.receiver.script) as trial:
-            if trial.childs_end is not None:
-                return
         config = child_config(worker.NoPayload(), packer)  # type: ignore[arg-type]
         if reserved := client.reserve_loaded(LoaderStart(loader, count, config, payload, stack), self.receiver):
             self._popen, part = reserved
             self._forked = stack.enter_context(contextlib.closing(PayloadFile(payload, count, "spawn", part=part)))
 
     def start(self, process: Any, own_arguments: dict[int, Any], ends_with_parent: bool) -> Any:
-        """Start a child. Return None if its import has shown that the script has no guard, and must go by value."""
+        """Start a child. Return None if its import has shown that torch's start fails."""
         script = self.receiver.script
-        with script_trial.Trial(script) as trial:
+        with script_trial.Trial(self.receiver) as trial:
             forked = self._forked
             loaded = Call(worker.load_forked, forked) if forked else Call(worker.load, self._config, trial.childs_end)
             own = Call(worker.personalize, loaded, mp_internals.process_identity(process), own_arguments)

@@ -11,13 +11,11 @@ from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._ipc import check_file
 from spawnsafe._ipc.protocol import Job
 from spawnsafe._parent import arguments
-from spawnsafe._parent.launch import Launch, launch_options
+from spawnsafe._parent.fork_substitute import launch_options
+from spawnsafe._parent.launch import Launch
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report
 from spawnsafe._upstream import xla_internals
-
-# torch_xla decides the number of processes. The check of open files assumes the most chips that a host has.
-_MOST_PROCESSES = 8
 
 
 @short_traceback
@@ -64,11 +62,10 @@ def run(name: str, fn: Any, args: Any, nprocs: Any, start_method: Any, keywords:
             job,
             options,
             XlaSupervisor,
-            _MOST_PROCESSES,
+            count_processes(),
             arguments.start_method(start_method),
             keep_results=name == "xla.run",
             pickles_under_fork=True,
-            count_processes=count_processes,
         )
         if options.check_into:
             check_file.write_report_and_exit(_check(launch), options.check_into)

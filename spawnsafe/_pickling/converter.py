@@ -6,14 +6,14 @@ import copyreg
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling import load
 from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.object_path import ObjectPath
-from spawnsafe._pickling.reachable import ReachableCode
+from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
 
@@ -120,9 +120,7 @@ class Converter:
         self.descriptors: dict[str, io.FileIO] = {}
         self.extras: list[Extra] = []
         self._written_extras = 0
-        # Each of these gives steps that the receiver probably never needs. They are written last.
-        self.speculative_steps: list[Callable[[], list[Call]]] = []
-        # True while those steps are written. They must change nothing else, here or in the receiver.
+        # True while steps are written that the receiver probably never needs. They must change nothing, here or there.
         self.speculating = False
         # True while any extra is written.
         self.in_extra = False
@@ -138,7 +136,13 @@ class Converter:
         self.namespaces: dict[int, tuple[Call, bool, dict[str, Any]]] = {}
         self.cells: dict[int, tuple[Call, object]] = {}
         self.sent_sources: set[str] = set()
-        self.reachable = ReachableCode(receiver.script)
+        # The functions and classes that a child gets, and whether each came only as the class of an instance.
+        self.code: list[tuple[Any, bool]] = []
+        self.reachable = ReachableCode(start.packages)
+        # Is told of each conversion of the root, with its kind.
+        self.on_conversion: Callable[[str, Any, Converter], None] | None = None
+        # The packages that the receiver has in any case. It is None if speculative steps may import any.
+        self.imported_anyway: Container[str] | None = None
         self._cache: dict[object, Any] = {}
 
     def reduce(self, obj: Any) -> Reduction:
@@ -172,12 +176,14 @@ class Converter:
 
     def check_import(self, module: str) -> None:
         """Refuse a speculative step that would make the receiver import a package which the script does not."""
-        package, script = module.partition(".")[0], self.receiver.script
-        if self.speculating and script is not None and package not in sys.stdlib_module_names:  # noqa: SIM102
-            if package not in (*ALWAYS_IMPORTED, *_rebuild.MAIN_NAMES, *script.packages):
+        package = module.partition(".")[0]
+        if self.speculating and self.imported_anyway is not None and package not in self.imported_anyway:  # noqa: SIM102
+            if package not in (*ALWAYS_IMPORTED, *_rebuild.MAIN_NAMES, *sys.stdlib_module_names):
                 raise Unsendable("live-only")
 
     def note(self, kind: str, obj: object, name: str | None = None) -> None:
+        if self.on_conversion is not None and not self.in_extra:
+            self.on_conversion(kind, obj, self)
         self.notes.append(Note(kind, type(obj), self.location, name))
 
     def once(self, key: object, make: Callable[[], Any]) -> Any:
@@ -194,18 +200,12 @@ class Converter:
         return []
 
     def unwritten_extras(self) -> Iterator[Extra]:
-        """Yield each extra once, including those that writing the earlier ones adds. The speculative ones come last."""
+        """Yield each extra once, including those that writing the earlier ones adds."""
         self.in_extra = True
-        while self._written_extras < len(self.extras) or self.speculative_steps:
-            if self._written_extras < len(self.extras):
-                self._written_extras += 1
-                yield self.extras[self._written_extras - 1]
-            else:
-                self.location = None
-                steps = self.speculative_steps.pop(0)()
-                self.speculating = self.speculating or bool(steps)
-                self.best_effort(steps)
-        self.speculating = self.in_extra = False
+        while self._written_extras < len(self.extras):
+            self._written_extras += 1
+            yield self.extras[self._written_extras - 1]
+        self.in_extra = False
 
     def savepoint(self) -> Callable[[], None]:
         """Return a function that forgets what the pass collects from now on, for a step that can't be written."""

@@ -57,5 +57,11 @@ class Start:
         """Whether what can't travel is an error only once a child uses it."""
         return self.has_parents_state and self.replaces_fork and not self.for_ranks
 
+    def describe(self) -> str:
+        """Say which start this is, and why."""
+        if self.reason:
+            return f"fork's start, with the parent's state, because {self.reason}"
+        return "torch's start, with what importing the script makes, because torch could have made it or inherit is off"
+
 
 TORCH_START = Start()

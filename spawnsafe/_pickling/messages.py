@@ -23,10 +23,10 @@ from spawnsafe._pickling.converter import Call, Converter, Reduction, labelled
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.message_tensors import MessageTensors
 from spawnsafe._pickling.pack import Payload
-from spawnsafe._pickling.reachable import ReachableCode
 from spawnsafe._pickling.reducers import CODE_TYPES, find_code_conversion, inferred, modules
 from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._pickling.tracing_pickler import TracingPickler
+from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._project.receiver_imports import ReceiverImports, resolves
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import python_internals
@@ -179,15 +179,12 @@ def _missing_globals(pickler: _MessagePickler, imports: ReceiverImports) -> list
     """Return the globals that a task's named code reads, and that the worker's import did not bind."""
     key = tuple(map(id, (*pickler.by_name, None, *pickler.instance_classes)))
     if key not in imports.missing_globals:
-        reachable = ReachableCode(imports.script)
-        reachable.instance_classes.update(pickler.instance_classes)
-        functions = reachable.add(*pickler.by_name) + reachable.add_methods_named_elsewhere()
-        names = dict.fromkeys(name for function in functions for name in inferred.missing_globals(function, reachable))
-        imports.missing_globals[key] = list(names), pickler.by_name
-        imports.set_by_receiver |= reachable.overwritten
-    # What the pool's initializer or a task sets is each worker's own.
-    present = imports.set_by_receiver.union(imports.inherited or ())
-    return [name for name in imports.missing_globals[key][0] if name not in present]
+        reachable = ReachableCode()
+        for thing in pickler.by_name:
+            reachable.add_class_of_instance(thing) if thing in pickler.instance_classes else reachable.add(thing)
+        names = [read.name for read in inferred.missing_globals(reachable, imports.script)] if imports.script else []
+        imports.missing_globals[key] = names, pickler.by_name
+    return [name for name in imports.missing_globals[key][0] if name not in (imports.inherited or ())]
 
 
 def _load_globals(pickles: list[bytes]) -> None:

@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from spawnsafe._base.gc_pause import gc_paused
-from spawnsafe._pickling.converter import PROTOCOL, Converter, Extra, Note, PersistentId
+from spawnsafe._pickling import reducers
+from spawnsafe._pickling.converter import PROTOCOL, Call, Conversion, Converter, Extra, Note, PersistentId
 from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.load import Descriptor
 from spawnsafe._pickling.object_path import ObjectPath
-from spawnsafe._pickling.reducers import find_conversion
+from spawnsafe._pickling.reducers import inferred
 from spawnsafe._pickling.tracing_pickler import PickleFailure, TracingPickler
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
@@ -90,7 +91,7 @@ class Payload:
     # Why the same graph could not go by value, if it goes by names that the receiver may not have.
     doubts: list[PickleFailure] = field(default_factory=list)
     not_inherited: list[NotInherited] = field(default_factory=list)
-    # The kinds of note that the root gave rise to, without its extras.
+    # The kinds of note that the pickles up to the end of the root gave rise to.
     root_notes: set[str] = field(default_factory=set)
     # How many of the attachments and of the descriptors belong to the pickles up to the end of the root.
     root_attachments: int = 0
@@ -164,10 +165,10 @@ class Writer:
 
 
 class State(Protocol):
-    """The parent's state, as `_state.snapshot` offers it."""
+    """The parent's state, as `_state.parent_state` offers it."""
 
-    def before_import(self) -> Callable[[], None]:
-        """Return what a child must call before it imports the script."""
+    def before_import(self, is_trial: bool) -> Callable[[], Any]:
+        """Return what a child must call before it imports the script. For a trial, nothing here may change."""
 
     def write(self, packer: Packer, writer: Writer) -> None:
         """Write the state, with the packer's root and the extras in their place."""
@@ -184,7 +185,11 @@ class Packer:
     persistent_id: PersistentId | None = None
     start: Start = TORCH_START
     reductions: dict[Any, Any] = field(default_factory=dict)
-    snapshot: State | None = None
+    state: State | None = None
+    find_conversion: Callable[[type, Converter], Conversion | None] = reducers.find_conversion
+    on_conversion: Callable[[str, Any, Converter], None] | None = None
+    # Gives steps to end a payload with. One that can't be written or loaded is left out without a word.
+    last_steps: Callable[[Payload], list[Call]] | None = None
 
     def pack(self, trace: bool = False) -> Payload:
         """Return the payload. What can't be sent raises nothing, and is among the payload's culprits."""
@@ -198,7 +203,10 @@ class Packer:
         return payload
 
     def new_payload(self, stream: io.BytesIO, travelling: set[int] | None = None) -> Payload:
-        converter = Converter(self.destination, self.receiver, find_conversion, travelling, self.start, self.reductions)
+        converter = Converter(
+            self.destination, self.receiver, self.find_conversion, travelling, self.start, self.reductions
+        )
+        converter.on_conversion = self.on_conversion
         return Payload(converter, stream, descriptors=converter.descriptors)
 
     def _try_names(self, refused: Payload) -> Payload:
@@ -229,16 +237,30 @@ class Packer:
         writer = Writer(payload, trace, self.persistent_id)
         try:
             with self._spawning(payload):
-                if self.snapshot is not None:
-                    self.snapshot.write(self, writer)
+                if self.state is not None:
+                    self.state.write(self, writer)
                     return writer
-                writer.write_root(self.root)
-                for extra in payload.converter.unwritten_extras() if self.with_extras else ():
-                    writer.write_extra(extra)
+                self._write(writer)
         except BaseException:
             payload.close()
             raise
         return writer
+
+    def _write(self, writer: Writer) -> None:
+        converter = writer.payload.converter
+        writer.write_root(self.root)
+        while self.with_extras:
+            known = len(converter.code)
+            if self.destination is Destination.CHILD:
+                converter.location = None
+                converter.best_effort(inferred.for_child(converter))
+            for extra in converter.unwritten_extras():
+                writer.write_extra(extra)
+            if len(converter.code) == known:  # or the extras have brought code, which may read more globals
+                break
+        converter.on_conversion = None
+        for step in self.last_steps(writer.payload) if self.last_steps else ():
+            writer.try_write(step, "")
 
     def _spawning(self, payload: Payload) -> contextlib.AbstractContextManager[None]:
         if self.destination is Destination.NESTED:

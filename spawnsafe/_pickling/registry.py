@@ -11,9 +11,6 @@ from spawnsafe._base.inspection import namespace_of
 from spawnsafe._pickling import hosts, plugins
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction
 
-# The kinds of note that mean "only an integration made this object sendable".
-INTEGRATION_NOTES = ("reopened", "rebuilt")
-
 
 class AcrossFork(NamedTuple):
     """Whether a forked child can use its inherited copy of an object."""

@@ -1,4 +1,4 @@
-"""Reads and sets Python's signal handlers, for a forked rank that is to have those of a spawned one."""
+"""Reads and sets Python's signal handlers, for children that are to have the project's."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import os
 import sys
@@ -11,10 +12,10 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._project import main_guard
+from spawnsafe._project.main_guard import Guard
 from spawnsafe._upstream import mp_internals
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -28,13 +29,14 @@ class Script:
     path: str
     module: str | None  # for `python -m module`
     readable: bool = True
+    guard: Guard = Guard.CERTAIN
     # True if the file has changed since this process ran it, so that line numbers mean nothing.
     is_edited: bool = False
     on_import: set[str] = field(default_factory=set)
-    # The top-level packages that an import of the script names.
-    packages: set[str] = field(default_factory=set)
-    literals: dict[str, Any] = field(default_factory=dict)
+    # The names in the import statements that an import of the script runs, and of the functions that it calls.
+    imported_names: set[str] = field(default_factory=set)
     under_guard: set[str] = field(default_factory=set)
+    deleted: set[str] = field(default_factory=set)  # the names in its `del` statements
     guarded_lines: list[range] = field(default_factory=list)
     # For each global that a function assigns, the names of those functions.
     setters: dict[str, set[str]] = field(default_factory=dict)
@@ -53,28 +55,38 @@ class Script:
         generated = code.co_filename.startswith("<")  # such as a dataclass's methods
         return not generated and any(code.co_firstlineno in lines for lines in self.guarded_lines)
 
-    def copes_without(self, name: str, reader: types.CodeType, travelling: set[str]) -> bool:
+    def copes_without(self, name: str, travelling: set[str]) -> bool:
         """Whether code that reads a global is ready for its absence, as when each process makes it on first use."""
-        testers = self.testers.get(name, set())
-        return reader.co_name in testers or bool(testers & self.setters.get(name, set()) & travelling)
-
-    def was_rebound(self, name: str, value: object, travelling: set[str]) -> bool:
-        """Return whether a name that an import binds has been given another value since."""
-        setters = self.setters.get(name, set())
-        if name not in self.under_guard and not setters:
-            return False
-        if name in self.literals and type(value) is type(self.literals[name]) and value == self.literals[name]:
-            return False
-        # A setter that the ranks run as well gives them their own value.
-        return not setters & travelling and not isinstance(value, types.ModuleType)
+        return not travelling.isdisjoint(self.testers.get(name, ()))
 
 
 # The source of the script as it was when this process ran it, once a reading has shown that.
 _as_run: dict[str, bytes] = {}
 
 
-def reimportable(or_unguarded: bool = False, in_any_doubt: bool = True) -> Script | None:
-    """Return the script, if a child started from here should import it. Otherwise its code travels by value."""
+def reimportable() -> Script | None:
+    """Return the script, unless importing it would surely launch again."""
+    script = current()
+    return script if script and script.guard is not Guard.NONE else None
+
+
+def surely_guarded() -> Script | None:
+    """Return the script for a start that torch would not make. Its top must then never run again unchecked."""
+    script = current()
+    return script if script and script.guard is Guard.CERTAIN else None
+
+
+def why_torch_fails(script: Script | None) -> str:
+    """Return why torch's child would fail to import `__main__`, if it would."""
+    if script is not None:
+        return "the script has no main guard" * (script.guard is Guard.NONE)
+    main = sys.modules["__main__"]
+    has_no_file = getattr(main, "__spec__", None) is None and not os.path.isfile(getattr(main, "__file__", __file__))
+    return "the script has no file" * has_no_file
+
+
+def current() -> Script | None:
+    """Return the script, if there is one that a child could import. Otherwise its code travels by value."""
     main = sys.modules["__main__"]
     module, file = getattr(getattr(main, "__spec__", None), "name", None), getattr(main, "__file__", None)
     if file is None or (module or "").rpartition(".")[2] == "__main__" or _main_came_by_value():
@@ -90,11 +102,11 @@ def reimportable(or_unguarded: bool = False, in_any_doubt: bool = True) -> Scrip
     except (OSError, SyntaxError, ValueError):
         return Script(path, module, readable=False)
     if is_edited:  # no line of the stack can be found in the file, so nothing is sure
-        return _read_script(path, module, tree, None)
+        edited = _read_script(path, module, tree, None)
+        return dataclasses.replace(edited, guard=Guard.CERTAIN if edited.guarded_lines else Guard.DOUBTFUL)
     _as_run[path] = source
-    if not or_unguarded and main_guard.launches_on_import(tree, frames, surely=in_any_doubt):
-        return None
-    return _read_script(path, module, tree, frames[0].line if frames else 0)
+    script = _read_script(path, module, tree, frames[0].line if frames else 0)
+    return dataclasses.replace(script, guard=main_guard.judge(tree, frames))
 
 
 @functools.lru_cache(maxsize=1)
@@ -110,6 +122,9 @@ def _read_script(path: str, module: str | None, tree: ast.Module, launch_line: i
     script = Script(path, module, is_edited=launch_line is None)
     _record_statements(script, tree.body, launch_line or 0)
     _find_setters(script, tree, launch_line or 0)
+    script.deleted = {
+        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)
+    }
     return script
 
 
@@ -135,16 +150,13 @@ def _record_statements(script: Script, statements: Iterable[ast.stmt], launch_li
 
 
 def _record_import(script: Script, statement: ast.stmt) -> None:
-    names = set(_bound(statement))
-    for name in names:
-        script.literals.pop(name, None)
-    if isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(statement.value, ast.Constant):
-        script.literals.update(dict.fromkeys(names, statement.value.value))
-    script.on_import |= names
+    script.on_import.update(_bound(statement))
     for node in _in_scope(statement):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-            script.packages.update(module.partition(".")[0] for module in modules)
+            dotted = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            script.imported_names.update(part for name in dotted for part in name.split("."))
+        elif isinstance(node, ast.Call):
+            script.imported_names.add(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
 
 
 def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:
@@ -164,7 +176,6 @@ def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:
             for name in declared and declared.intersection(n for part in function.body for n in _bound(part)):
                 if function.name in called_on_import:
                     script.on_import.add(name)
-                    script.literals.pop(name, None)
                 else:
                     script.setters.setdefault(name, set()).add(function.name)
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Mapping
 from typing import Any
 
-from spawnsafe._base.inspection import namespace_of
+from spawnsafe._base.inspection import instance_dict, names_in, namespace_of
+from spawnsafe._project import main_script
+from spawnsafe._project.bytecode import attribute_uses
 from spawnsafe._project.origin import is_project
+from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals, python_internals
 
@@ -31,7 +33,7 @@ class Project:
 
     def __init__(self, packages: frozenset[str] = frozenset()) -> None:
         self.packages = packages
-        own, self.libraries, _ = _sort_modules(packages, python_internals.DictVersions([sys.modules]).read())
+        own, self.libraries, _ = _sort_modules(packages, sum(map(id, list(sys.modules.values()))))
         self.modules = dict(own)
         if is_project(main := mp_internals.script_globals(), packages):
             self.modules["__main__"] = main
@@ -46,18 +48,14 @@ class Project:
             value = vars(value).get("__wrapped__")
         return type(value) is types.FunctionType and is_project(value.__globals__, self.packages)
 
-    def source(self) -> str:
-        """Return the text of all the project's modules and notebook cells."""
-        cells = self.modules.get("__main__", {}).get("_ih")
-        return "\n".join([*map(source_of, self.modules.values()), *(cells if type(cells) is list else ())])
-
-
-def source_of(namespace: Mapping[str, Any]) -> str:
-    try:
-        with open(_text(namespace.get("__file__")), encoding="utf-8", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+    def assigned_names(self) -> set[str]:
+        """Return the names that the project may assign other than while its modules are imported."""
+        names = set(script.under_guard) if (script := main_script.current()) else set()
+        for name in self.modules:
+            if (code := module_code(name)) is not None:
+                names |= python_internals.global_uses(code).written | attribute_uses(code).written
+                names.update(*self.modules.values() if "setattr" in names_in(code) else ())
+        return names
 
 
 def is_dunder(name: object) -> bool:
@@ -71,15 +69,25 @@ def unwrap_descriptor(value: Any) -> Any:
     return value
 
 
+def layers_of(value: Any) -> list[Any]:
+    """Return a function with all that it wraps, outermost first."""
+    layers = [unwrap_descriptor(value)]
+    while len(layers) < 20 and not isinstance(layers[-1], type):
+        if not callable(inner := instance_dict(layers[-1]).get("__wrapped__")):
+            break
+        layers.append(unwrap_descriptor(inner))
+    return layers
+
+
 def _text(value: object) -> str:
     return value if type(value) is str else ""
 
 
 @functools.lru_cache(maxsize=1)
-def _sort_modules(packages: frozenset[str], version: bytes) -> tuple[dict[str, Any], dict[str, Any], object]:
+def _sort_modules(packages: frozenset[str], version: int) -> tuple[dict[str, Any], dict[str, Any], object]:
     """Return the globals of the project's modules and of the others. `version` only serves as the cache's key.
 
-    It may be made of the modules' ids, so the result also holds the modules, which keeps those ids from being reused.
+    It is made of the modules' ids, so the result also holds the modules, which keeps those ids from being reused.
     """
     own: dict[str, Any] = {}
     libraries: dict[str, Any] = {}

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe._base.inspection import namespace_of
+from spawnsafe._project.main_guard import Guard
 from spawnsafe._project.main_script import Script
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals, python_internals
@@ -25,8 +26,8 @@ class ReceiverImports:
     def __init__(self, script: Script | None, trusting: bool = False, trusts_main: bool = False) -> None:
         self.script, self.trusting, self.trusts_main = script, trusting, trusts_main
         self.modules: dict[str, bool] = {}
-        # The script's globals that the code with which the receiver was started assigns for itself.
-        self.set_by_receiver: set[str] = set()
+        # The globals, by module and name, that a child with torch's start must find after its import.
+        self.names_to_confirm: list[tuple[str, str]] = []
         # The script's globals that `inherit` has brought, which a task need not bring again.
         self.inherited: frozenset[str] | None = None
         # For a pool's tasks: the globals that the receiver lacks, by the ids of the code that reads them.
@@ -41,6 +42,11 @@ class ReceiverImports:
         """Allow for an earlier reader of the same queue, which lacks the globals that were defined after its start."""
         if self.inherited and earlier is not None and earlier.inherited is not None:
             self.inherited &= earlier.inherited
+
+    def doubts(self) -> tuple[object, ...]:
+        """Return what only a child's import can settle: whether the script is guarded, and whether it binds names."""
+        script = self.script
+        return *([script.path] if script and script.guard is Guard.DOUBTFUL else []), *self.names_to_confirm
 
     def script_import(self) -> dict[str, str]:
         """Return what makes `multiprocessing.spawn.prepare` import the script, if the receiver is to have it."""

@@ -165,10 +165,6 @@ WARNINGS = {
         "of the data. So it arrives closed.",
         "If a rank needs it, pass it in args.",
     ),
-    "rebound-global": Advice(
-        "The script gave this global a new value after it was imported; ranks see the first one.",
-        "Pass the value in args, or assign it only under the main guard.",
-    ),
     "needs-spawnsafe": Advice(
         "Plain pickle fails on this object, so spawnsafe wrote the file; loading it needs spawnsafe installed.",
         "Load it with torch.load(path, weights_only=False), or save a state_dict().",

@@ -37,3 +37,5 @@ class ReportFields:
     shared_bytes: int = 0
     left_behind: list[Finding] = field(default_factory=list)
     main: Literal["imported", "by value"] = "imported"
+    # Which start the children get, torch's or fork's, and why.
+    start: str = ""

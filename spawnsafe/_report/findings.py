@@ -39,7 +39,7 @@ class RawFinding(NamedTuple):
 
 def describe(payload: Payload) -> Report:
     """Return the whole report. It has paths and the largest parts if the tracing pickler made the payload."""
-    report = Report(culprits=group_findings(_culprits(payload.culprits)), warnings=_warnings(payload))
+    report = Report(culprits=culprits(payload.culprits), warnings=_warnings(payload))
     report.way = "refused" if report.culprits else "spawn"
     # "code" is the inside of a function or class, which has its own entry.
     report.conversions = _notes(payload, advice.CONVERSIONS.keys() - {"code"})
@@ -47,6 +47,10 @@ def describe(payload: Payload) -> Report:
     sizes.add_to(report, payload)
     report._errors = errors.stock_errors(payload)
     return report
+
+
+def culprits(failures: Iterable[PickleFailure]) -> list[Finding]:
+    return group_findings(_culprits(failures))
 
 
 def refusal(

@@ -109,7 +109,7 @@ def warn(report: Report) -> None:
     warnings.warn(warning, stacklevel=level)
 
 
-_LAUNCHERS = ("spawnsafe", "torch", "torch_xla", "multiprocessing")
+_LAUNCHERS = ("spawnsafe", "torch", "torch_xla", "multiprocessing", "contextlib")
 
 for _public in (Finding, Report, PreflightError, SpawnSafeWarning):
     _public.__module__ = "spawnsafe"

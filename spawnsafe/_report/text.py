@@ -21,6 +21,7 @@ def whole(report: ReportFields) -> str:
     if report.way == "refused":
         return _join([*_refusal(report), *_brief("Also", report.warnings), *left_behind, *_sizes(report)])
     head = _fallback(report) if report.culprits else [f"The launch can run, by {report.way}."]
+    head += [f"The children get {report.start}."] * bool(report.start)
     if report.main == "by value" and report.way == "spawn":
         head.append(_BY_VALUE)
     converted = _brief("Converted", report.conversions)

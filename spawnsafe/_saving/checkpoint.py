@@ -23,7 +23,7 @@ from spawnsafe._pickling.credentials import pack_without_credentials
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer, can_overflow_stack
 from spawnsafe._pickling.reducers import find_conversion, find_own_hook
-from spawnsafe._project.main_script import reimportable
+from spawnsafe._project import main_script
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
@@ -45,7 +45,7 @@ def save(obj: object, f: Any) -> None:
     if not _is_path(f) and not hasattr(f, "write"):
         raise TypeError(f"save() writes to a path or a binary file object, not to {type(f).__name__}")
     with _hook_answers() as answers:
-        imports = ReceiverImports(reimportable(or_unguarded=True))
+        imports = ReceiverImports(main_script.current())
         checker = Converter(Destination.FILE, imports, find_conversion, reductions=answers)
         pickled = None
         if not can_overflow_stack():

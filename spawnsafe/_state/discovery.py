@@ -9,15 +9,12 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import copy
 import enum
 import functools
 import linecache
-import random
 import sys
 import threading
 import types
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,11 +23,12 @@ from spawnsafe._base.inspection import definer, instance_dict, namespace_of, nat
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call, Converter
 from spawnsafe._pickling.pack import NotInherited
-from spawnsafe._pickling.reducers.modules import globals_for
-from spawnsafe._project.modules import ATOMS, Project, is_dunder, source_of, unwrap_descriptor
+from spawnsafe._pickling.reducers.modules import globals_for, resolve_lazy_import
+from spawnsafe._project.modules import ATOMS, Project, is_dunder, layers_of, unwrap_descriptor
 from spawnsafe._state import fields
 from spawnsafe._state.fields import Kind
 from spawnsafe._state.libraries import Libraries, Patch
+from spawnsafe._state.usage import Usage
 from spawnsafe._upstream import python_internals
 
 # Larger or deeper containers are filled in one step, by the C pickler.
@@ -40,8 +38,6 @@ _MAX_NESTED_TWINS = 2000
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, set, collections.deque)
 _LOCKS = {type(threading.Lock()): _rebuild.lock, type(threading.RLock()): _rebuild.rlock}
-# Code that uses one of these may read a global without naming it.
-_DYNAMIC_LOOKUPS = frozenset({"globals", "eval()", "exec", "__main__", "__globals__", "f_globals"})
 
 
 class Step(NamedTuple):
@@ -50,12 +46,14 @@ class Step(NamedTuple):
     call: Call
     path: str
     value: Any = None
-    # The name by which code would reach the value.
-    name: str | None = None
+    # Whether code that is sent reads the global in which the value lies.
+    is_read: bool = True
     # The container or instance that stays incomplete if the step fails.
     holder: object = None
     # A failure is no loss if the child's import has made the same thing.
     silent: bool = False
+    # Where the value goes, unless the step fills a container.
+    place: fields.Place | None = None
 
 
 class Owner(NamedTuple):
@@ -68,7 +66,7 @@ class Owner(NamedTuple):
     path: str
     # The module and the prefix of the qualified names, if functions are defined here.
     scope: tuple[dict[str, Any], str] | None = None
-    name: str | None = None
+    is_read: bool | None = None  # None for a module, where that depends on the name
     depth: int = 0
     holder: object = None
 
@@ -88,20 +86,11 @@ class Plan:
     simple: list[Step] = field(default_factory=list)
     copies: list[Step] = field(default_factory=list)
     last: list[Step] = field(default_factory=list)
-    # The script's globals that no known code reads. They are sent only if they are small.
+    # The globals that no known code reads. They are sent only if they are small.
     unread: list[Step] = field(default_factory=list)
     not_inherited: list[NotInherited] = field(default_factory=list)
-    names_used: set[str] = field(default_factory=set)
-
-
-def generator_types() -> tuple[type, ...]:
-    """Return the classes of random generators in the libraries that are loaded."""
-    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
-    return (
-        random.Random,
-        *([numpy.Generator, numpy.RandomState] if numpy else []),
-        *([torch.Generator] if torch else []),
-    )
+    # The globals of the modules that a child is not to import.
+    unimported: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def is_simple(value: Any) -> bool:
@@ -149,50 +138,33 @@ def modules_to_send(project: Project) -> dict[str, dict[str, Any]]:
     return found
 
 
-def names_in(code: types.CodeType) -> Iterator[str]:
-    """Yield the names and the short strings by which a function could reach a global or an attribute."""
-    yield from code.co_names
-    if "eval" in code.co_names and "eval" in python_internals.global_names(code):  # the builtin, and not a model's
-        yield "eval()"
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from names_in(constant)
-        elif type(constant) is str and len(constant) < 80:
-            yield constant
-
-
 class Discovery:
     """Walks the project's modules, classes and objects, and makes the Plan that sets them in a child."""
 
-    def __init__(self, project: Project, libraries: Libraries, converter: Converter, continues_streams: bool) -> None:
+    def __init__(self, project: Project, libraries: Libraries, converter: Converter, usage: Usage) -> None:
         self.plan = Plan()
         self._project, self._libraries, self._converter = project, libraries, converter
         self._receiver = converter.receiver
-        self._kept_types = () if continues_streams else generator_types()
-        self._claimed: dict[int, object] = {}  # stays empty here; the child's copy lists the twins that are taken
+        self._usage = usage
+        self._claimed = fields.Claimed()  # stays empty here; the child's copy lists the twins that are taken
         self._classes: set[int] = set()
         self._fillable: dict[type, bool] = {}
         self._pending: collections.deque[tuple[Owner, dict[Any, Any]]] = collections.deque()
 
     def run(self, patches: list[Patch], twins: dict[int, tuple[object, Call]]) -> Plan:
         self.plan.twins.update(twins)
-        script_only: list[tuple[Owner, str, Any]] = []
+        to_import, unread = self._usage.modules(), []
         for name, namespace in modules_to_send(self._project).items():
-            script_only += self._add_module(name, namespace)
+            if name in to_import:
+                unread += self._add_module(name, namespace)
+            else:
+                self.plan.unimported[name] = namespace
         for patch in patches:
             self._add_patch(*patch)
         self._drain()
-        # Until now it was not known which names the project's code reads.
-        for _, _, value in script_only if self._receiver.script else ():
-            self._note_names(value)
-        dynamic = not _DYNAMIC_LOOKUPS.isdisjoint(self.plan.names_used)
-        for owner, name, value in script_only:
-            is_code = isinstance(value, type | types.FunctionType)
-            if owner.source is not None and (dynamic or is_code or name in self.plan.names_used):
-                self._visit(owner._replace(source=None), {name: value})
-            else:
-                self._visit(owner._replace(source=None), {name: value}, self.plan.unread)
-        self._drain()
+        for owner, name, value in unread:  # last, since any of them may have turned out to have a twin
+            step = self._step_for(owner._replace(source=None), name, value)
+            self.plan.unread += [step] if step else []
         return self.plan
 
     def _drain(self) -> None:
@@ -200,23 +172,33 @@ class Discovery:
             self._visit(*self._pending.popleft())
 
     def _add_module(self, name: str, namespace: dict[str, Any]) -> list[tuple[Owner, str, Any]]:
-        """Queue a module's globals. Return those that the child's import does not bind."""
-        values = state_of_module(namespace)
-        if not self._receiver.can_import_module(name):  # the code that is sent brings the globals that it reads
-            home = Call(_rebuild.namespace, globals_for(namespace, self._converter)[0])
-            owner = Owner(home, None, "item", name, (namespace, ""))
-            return [(owner, *item) for item in values.items()] if name == "__main__" else []
-        target, source = Call(fields.module_globals, name), Call(fields.optional_globals, name)
-        owner = Owner(target, source, "item", name, (namespace, ""))
-        script, unbound = self._receiver.script, []
+        """Queue a module's globals. Return the data that no child seems to need."""
+        script = self._receiver.script
+        if self._receiver.can_import_module(name):
+            target, source = Call(fields.module_globals, name), Call(fields.optional_globals, name)
+        elif name == "__main__":
+            target, source = Call(_rebuild.namespace, globals_for(namespace, self._converter)[0]), None
+        else:  # the code that is sent brings the globals that it reads
+            return []
+        owner, imported, unbound, unread = Owner(target, source, "item", name, (namespace, "")), {}, {}, []
+        for key, value in state_of_module(namespace).items():
+            is_bound = name != "__main__" or (script is not None and script.binds(key))
+            is_code = source is not None and (
+                callable(value) if is_bound else type(value) in (type, types.FunctionType)
+            )
+            is_code = (is_code and not _is_model(value)) or (is_bound and bool(namespace_of(value)))
+            if not (is_code or self._usage.is_wanted(namespace, key, is_bound)):
+                unread.append((owner, key, value))
+            elif is_bound:
+                imported[key] = value
+            else:
+                unbound[key] = resolve_lazy_import(value)
+        self._pending += [(owner, imported), (owner._replace(source=None), unbound)]
         if name != "__main__":
             self.plan.last.append(Step(Call(fields.keep_only, target, "item", list(namespace), True), name))
-        elif script is not None:
-            if deleted := [key for key in script.on_import - namespace.keys() if f"del {key}" in source_of(namespace)]:
-                self.plan.last.append(Step(Call(fields.remove, target, deleted), name))
-            unbound = [(owner, key, values.pop(key)) for key in list(values) if not script.binds(key)]
-        self._pending.append((owner, values))
-        return unbound
+        elif script is not None and (deleted := sorted(script.deleted - namespace.keys())):
+            self.plan.last.append(Step(Call(fields.remove, target, deleted), name))
+        return unread
 
     def _add_patch(self, module: str, cls: type | None, name: str, value: Any) -> None:
         if not self._receiver.can_import_module(module):
@@ -225,27 +207,18 @@ class Discovery:
             owner = Owner(Call(fields.module_globals, module), Call(fields.optional_globals, module), "item", module)
         else:
             owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}")
-        self.plan.names_used.add(name)  # by the library
-        self._note_names(value)
-        self._pending.append((owner._replace(scope=({}, "")), {name: value}))
+        self._pending.append((owner._replace(scope=({}, ""), is_read=True), {name: value}))
 
     def _add_class(self, cls: type) -> None:
         if id(cls) not in self._classes:
             self._classes.add(id(cls))
             module = "__main__" if cls.__module__ in _rebuild.MAIN_NAMES else cls.__module__
             scope = self._project.modules[module], f"{cls.__qualname__}."
-            owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}", scope)
+            owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}", scope, cls in self._usage.code.classes)
             self._pending.append((owner, state_of_class(cls, self._project)))
             self.plan.last.append(Step(Call(fields.keep_only, cls, "attribute", list(vars(cls)), True), owner.path))
 
-    def _note_names(self, value: Any) -> None:
-        members = list(vars(value).values()) if isinstance(value, type) and self._project.owns(value) else [value]
-        for member in members:
-            for layer in fields.layers_of(member):
-                if type(layer) is types.FunctionType and self._project.owns(layer):
-                    self.plan.names_used.update(names_in(layer.__code__))
-
-    def _visit(self, owner: Owner, values: dict[Any, Any], copies: list[Step] | None = None) -> None:
+    def _visit(self, owner: Owner, values: dict[Any, Any]) -> None:
         """List the steps for some of an owner's fields."""
         simple, defaults = {}, {}
         for key, value in values.items():
@@ -253,13 +226,12 @@ class Discovery:
                 simple[key] = value
             elif owner.scope and self._is_plain_definition(owner, key, value):
                 function = unwrap_descriptor(value)
-                self.plan.names_used.update(names_in(function.__code__))
                 if function.__defaults__ or function.__kwdefaults__:
                     defaults[key] = function.__defaults__, function.__kwdefaults__
             elif (step := self._step_for(owner, key, value)) is None:
                 simple[key] = value
             else:
-                (self.plan.copies if copies is None else copies).append(step)
+                self.plan.copies.append(step)
         if defaults:
             self.plan.simple.append(Step(Call(fields.set_defaults, owner.target, owner.kind, defaults), owner.path))
         if simple:
@@ -268,7 +240,10 @@ class Discovery:
     def _step_for(self, owner: Owner, key: Any, value: Any) -> Step | None:
         """Return the step that sends one field, or None if the value now has a twin."""
         place, path, cls = (owner.target, owner.kind, key), owner.path_of(key), type(value)
-        step = Step(Call(fields.put, *place, value), path, value, owner.name or str(key), owner.holder)
+        is_read = self._usage.is_read(owner.scope[0], key) if owner.is_read is None and owner.scope else owner.is_read
+        step = Step(Call(fields.put, *place, value), path, value, bool(is_read), owner.holder, place=place)
+        if is_simple(value) or id(value) in self.plan.twins:
+            return step
         if issubclass(cls, types.ModuleType):
             return step._replace(silent=True)
         if issubclass(cls, type):
@@ -276,13 +251,11 @@ class Discovery:
                 if self._project.owns(value):
                     self._add_class(value)
             elif owner.source is not None and not self._receiver.is_guarded(value):
-                self._note_names(value)  # a factory made this class, probably during the import
+                # A factory made this class, probably during the import.
                 return step._replace(call=Call(fields.put_unless_alike, place, fields.describe_layers(value), value))
             return step
-        if cls is types.FunctionType or callable(unwrap_descriptor(value)):
-            self._note_names(value)
-            if (special := self._step_for_callable(owner, key, step)) is not None:
-                return special
+        if callable(unwrap_descriptor(value)) and (special := self._step_for_callable(owner, key, step)):
+            return special
         if not self._project.owns(cls) and (names := self._libraries.names_of(value)):
             if same_name := [name for name in names if name[1] == key]:
                 return step._replace(call=Call(fields.put_library_global, place, *same_name[0], cls.__qualname__))
@@ -311,7 +284,7 @@ class Discovery:
 
     def _step_for_callable(self, owner: Owner, key: Any, step: Step) -> Step | None:
         """Return the step for a callable that pickle would send by a name that may mean another one in the child."""
-        layers = fields.layers_of(step.value)
+        layers = layers_of(step.value)
         outer, described = layers[0], fields.describe_layers(step.value)
         place = (owner.target, owner.kind, key)
         is_function, is_own = type(outer) is types.FunctionType, self._project.owns(outer)
@@ -337,7 +310,7 @@ class Discovery:
             find = Call(fields.twin_function, (owner.source, owner.kind, key), described, home, outer.__code__, names)
             self.plan.twins[id(outer)] = outer, find
             for kind in ("cell", "attribute"):
-                inner = Owner(outer, find, kind, step.path, None, step.name, owner.depth + 1)
+                inner = Owner(outer, find, kind, step.path, None, step.is_read, owner.depth + 1)
                 self._pending.append((inner, fields.read(outer, kind)))
             return step
         if owner.source is not None and type(owner.target) is types.FunctionType:
@@ -348,11 +321,9 @@ class Discovery:
     def _add_twin(self, owner: Owner, key: Any, step: Step) -> bool:
         """Give the step's value a twin if it can have one, and queue its contents."""
         value, cls, place = step.value, type(step.value), (owner.source, owner.kind, key)
-        if cls in _LOCKS or (issubclass(cls, self._kept_types) and cls is not random.SystemRandom):
-            new = Call(_LOCKS[cls]) if cls in _LOCKS else copy.deepcopy(value)
-            self.plan.twins[id(value)] = value, Call(fields.twin_or, self._claimed, place, new)
-            if cls in _LOCKS:
-                self.plan.not_inherited.append(NotInherited("own-lock", step.path, cls, matters=False))
+        if cls in _LOCKS:
+            self.plan.twins[id(value)] = value, Call(fields.twin_or, self._claimed, place, Call(_LOCKS[cls]))
+            self.plan.not_inherited.append(NotInherited("own-lock", step.path, cls, matters=False))
             return True
         if cls is contextvars.ContextVar:
             self._add_context_variable(value, place, step)
@@ -365,14 +336,14 @@ class Discovery:
             return False
         find = Call(fields.twin, self._claimed, place, cls)
         self.plan.twins[id(value)] = value, find
-        inner = Owner(value, find, "attribute", step.path, None, step.name, owner.depth + 1, value)
+        inner = Owner(value, find, "attribute", step.path, None, step.is_read, owner.depth + 1, value)
         if cls not in (dict, *_SEQUENCES, object):
             self._add_fields(inner)
-        if base in _DICTS and len(value) <= _MAX_FIELDS and all(map(self._is_portable_key, dict.keys(value))):
+        if base in _DICTS and len(value) <= _MAX_FIELDS and all(map(self._is_portable_key, list(dict.keys(value)))):
             self._add_fields(inner._replace(kind="item"))
         elif base in (*_DICTS, *_SEQUENCES):
             contents = fields.read(value, "item") if base in _DICTS else list(base.__iter__(value))
-            self.plan.copies.append(step._replace(call=Call(fields.fill, value, contents), holder=value))
+            self.plan.copies.append(step._replace(call=Call(fields.fill, value, contents), holder=value, place=None))
         return True
 
     def _add_context_variable(self, variable: Any, place: fields.Place, step: Step) -> None:
@@ -412,6 +383,10 @@ class Discovery:
 
 # The modules whose base classes have an `__init__` but keep no workings in an instance.
 _PLAIN_BASES = ("argparse", "typing")
+
+
+def _is_model(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def _is_decorated(function: types.FunctionType) -> bool:

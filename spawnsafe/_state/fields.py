@@ -21,7 +21,7 @@ from typing import Any, Literal
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import instance_dict, namespace_of, native_base, slots
 from spawnsafe._pickling.tolerant_load import StartAgain
-from spawnsafe._project.modules import is_dunder, unwrap_descriptor
+from spawnsafe._project.modules import is_dunder, layers_of, unwrap_descriptor
 from spawnsafe._project.origin import is_project
 
 # A field is an item of a dictionary (a module's globals too), an attribute, or a variable in a function's closure.
@@ -177,16 +177,34 @@ def retry_imports() -> None:
         raise StartAgain
 
 
-def twin(claimed: dict[int, object], place: Place, cls: type) -> Any:
+class Claimed(dict[int, object]):
+    """The twins that one load has taken, by their ids."""
+
+    _module_count = 0
+
+    def is_from_library(self, found: object, place: Place) -> bool:
+        """Whether a global is a library's own object, under a name to which the parent has since given another."""
+        owner, kind, key = place
+        if kind != "item" or "__builtins__" not in owner or not is_project(owner):
+            return False
+        if self._module_count != len(sys.modules):
+            self._module_count, self._namespaces = len(sys.modules), list(map(namespace_of, list(sys.modules.values())))
+        holders = [names for names in self._namespaces if names.get(key) is found]
+        imported = [names for names in map(namespace_of, owner.values()) if names]
+        holders += [names for names in imported if id(found) in map(id, names.values())]
+        return not all(map(is_project, holders))
+
+
+def twin(claimed: Claimed, place: Place, cls: type) -> Any:
     """Return the twin at a place, or an empty instance if there is none that is free to be filled."""
     found = get(*place)
-    if type(found) is not cls or id(found) in claimed or _is_from_library(found, place):
+    if type(found) is not cls or id(found) in claimed or claimed.is_from_library(found, place):
         base: Any = native_base(cls)
         found = base.__new__(cls)
     return claimed.setdefault(id(found), found)
 
 
-def twin_or(claimed: dict[int, object], place: Place, new: Any) -> Any:
+def twin_or(claimed: Claimed, place: Place, new: Any) -> Any:
     """Return the twin at a place as the import left it, or `new` if there is none."""
     found = get(*place)
     found = found if type(found) is type(new) and id(found) not in claimed else new
@@ -203,28 +221,7 @@ def twin_function(place: Place, layers: list[Any], home: _rebuild.Home, code: ty
     return found
 
 
-def _is_from_library(found: object, place: Place) -> bool:
-    """Whether a global is a library's own object, under a name to which the parent has since given another."""
-    owner, kind, key = place
-    if kind != "item" or "__builtins__" not in owner:
-        return False
-    holders = [names for names in map(namespace_of, list(sys.modules.values())) if names.get(key) is found]
-    imported = [names for names in map(namespace_of, owner.values()) if names]
-    holders += [names for names in imported if id(found) in map(id, names.values())]
-    return is_project(owner) and not all(map(is_project, holders))
-
-
 # --- Values that the child's import may have made better than a copy would be ---
-
-
-def layers_of(value: Any) -> list[Any]:
-    """Return a function with all that it wraps, outermost first."""
-    layers = [unwrap_descriptor(value)]
-    while len(layers) < 20 and not isinstance(layers[-1], type):
-        if not callable(inner := instance_dict(layers[-1]).get("__wrapped__")):
-            break
-        layers.append(unwrap_descriptor(inner))
-    return layers
 
 
 def describe_layers(value: Any) -> list[Any]:

@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from spawnsafe._pickling.pack import NotInherited
-from spawnsafe._project.origin import is_project
 from spawnsafe._report import paths
 from spawnsafe._report.finding import Finding
-from spawnsafe._state import settings
-from spawnsafe._upstream import mp_internals
 
 SWITCH = "inherit=True, or SPAWNSAFE_INHERIT=1"
 # The reason and the fix for each kind.
 KINDS = {
     "left-behind": ("The parent has set this, and a new process would not have it.", f"Launch with {SWITCH}."),
-    "settings-lost": (
-        "The ranks don't import the script, so they start without this setting.",
-        f"Launch with {SWITCH}.\nOr set it inside fn, and launch with inherit=False.",
+    "stale-global": (
+        "The parent has changed this global since it was imported, and the children read their own import's value.",
+        f"To send the parent's, launch with {SWITCH}. To keep this start and hear no more, pass inherit=False.",
+    ),
+    "edited-file": (
+        "This file has changed since it was imported, and a child would run other code than this process does.",
+        "Undo the change, reload the module with importlib.reload(), or start the program again.",
     ),
     "not-inherited": (
-        "It can't travel, so each child keeps what its own import has made.",
+        "It can't travel. A child keeps what its own import has made if that is alike, and else fails if it uses it.",
         "If a child needs it, make it there, or use spawnsafe.per_process().",
     ),
     "provider-failed": (
@@ -29,24 +30,15 @@ KINDS = {
     ),
     "own-lock": ("Each child has its own lock in this place.", ""),
     "cached-results": ("Each child starts with an empty cache.", ""),
-    "unread": ("It is large or can't travel, and no function names it, so it stays behind.", "Pass it in args."),
-    "fork-differs": (
-        "Importing the script in a new process failed, so forked ranks start without what that import would set.",
-        f"Set it inside fn, or launch with {SWITCH}.",
+    "unread": (
+        "It is large or can't travel, and no code that is sent names it, so it stays behind.",
+        "Pass it in args, or keep it in the dataset.",
     ),
 }
 
 
 def named(kind: str, names: Iterable[str]) -> list[Finding]:
     return [Finding(kind, name, "", *KINDS[kind]) for name in names]
-
-
-def lost_settings() -> list[Finding]:
-    """Return the warnings for a launch without `inherit` whose ranks don't import the script."""
-    if not is_project(mp_internals.script_globals()):  # a test runner, say, whose settings are not the user's
-        return []
-    seeds = [name for name in settings.seeded_streams() if name.startswith("torch")]
-    return named("settings-lost", [*settings.changed_numeric_settings(), *seeds])
 
 
 def not_inherited(items: Iterable[NotInherited]) -> list[Finding]:

@@ -50,8 +50,8 @@ class Libraries:
         self._scopes: list[_Scope] = []
         self._known: set[int] = set()
         self._modules: object = None
-        self._versions = python_internals.DictVersions([])
-        self._seen = b""
+        # For each scope that has been searched, a number that changes when one of its values is replaced.
+        self._versions: list[int] = []
         self._patched: dict[int, list[str]] = {}  # by the scope's index
         self._globals: dict[int, dict[tuple[str, str], None]] = {}  # by the id of the object that they have held
         self._lock = threading.Lock()
@@ -66,12 +66,11 @@ class Libraries:
                 for name, namespace in project.libraries.items():
                     if name.partition(".")[0] != "spawnsafe" and namespace.get("__name__") == name:
                         self._add(_Scope(name, None, namespace, namespace))
-            while (now := self._versions.read()) != self._seen:
-                before, self._seen, count = self._seen, now, len(self._scopes)
-                for index in self._versions.changed(before, now):
+            for index, scope in enumerate(self._scopes):  # which grow, as a module's search adds its classes
+                version = sum(map(id, scope.namespace.values()))
+                if index == len(self._versions) or version != self._versions[index]:
+                    self._versions[index : index + 1] = [version]
                     self._search(index, project)
-                if len(self._scopes) == count:  # no class has been added, whose turn would come next
-                    break
             found = [(self._scopes[index], names) for index, names in self._patched.items()]
         return [
             Patch(scope.module, scope.owner, name, scope.namespace.get(name))
@@ -89,7 +88,6 @@ class Libraries:
         if id(scope.namespace) not in self._known:
             self._known.add(id(scope.namespace))
             self._scopes.append(scope)
-            self._versions.add(scope.namespace)
 
     def _search(self, index: int, project: Project) -> None:
         module, owner, home, namespace = self._scopes[index]

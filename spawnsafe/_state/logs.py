@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe._base.import_hooks import ImportHook
@@ -16,6 +17,8 @@ from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.reducers.files import standard_stream
 from spawnsafe._platform import system
+from spawnsafe._project.modules import Project
+from spawnsafe._project.origin import is_project
 from spawnsafe._state.providers import Parts
 from spawnsafe._upstream import python_internals
 
@@ -55,6 +58,7 @@ def capture(per_process: Container[int]) -> Parts:
     loggers = {name: each for name, each in configured_loggers().items() if not _is_torch_default(name, each)}
     plain = [name for name in list(logging.root.manager.loggerDict) if name.partition(".")[0] != "torch"]
     parts["levels"] = Call(_set_loggers, [tuple(describe(*each)) for each in loggers.items()], plain)
+    parts.log_files += _open_files(loggers.values())
     made: dict[int, Any] = {}  # so that loggers which share a handler still do
     for name, logger in loggers.items():
         if logger.filters:
@@ -99,6 +103,14 @@ def files() -> list[str]:
     return list(filter(None, map(file_of, handlers)))
 
 
+def _open_files(loggers: Iterable[logging.Logger]) -> Iterator[tuple[Any, str]]:
+    for handler in (handler for logger in loggers for handler in logger.handlers):
+        target = vars(handler).get("target")
+        handler = target if isinstance(target, logging.Handler) else handler
+        if (path := file_of(handler)) and (stream := vars(handler).get("stream")) is not None:
+            yield stream, path
+
+
 def file_of(handler: logging.Handler) -> str | None:
     is_named = isinstance(handler, logging.FileHandler)
     return vars(handler).get("baseFilename") if is_named else path_of_stream(vars(handler).get("stream"))
@@ -120,8 +132,6 @@ def _copy_of(handler: logging.Handler) -> Any:
     if isinstance(state.get("target"), logging.Handler):
         state["target"] = _copy_of(state["target"])
     path, stream = file_of(handler), state.get("stream")
-    if path and stream is not None:
-        append_from_now_on(stream, path)
     if isinstance(handler, logging.FileHandler):
         state.update(stream=None, mode="a", _builtin_open=open)
     elif path:
@@ -150,6 +160,22 @@ def keep_files(paths: Collection[str]) -> None:
 
     if paths:
         vars(logging)["open"] = open_log
+
+
+def replace_handlers_on_basic_config() -> None:
+    """Make the project's first `basicConfig` in a rank take effect, which it would not beside inherited handlers."""
+    stock = logging.basicConfig
+
+    @functools.wraps(stock)
+    def basic_config(**options: Any) -> None:
+        if is_project(sys._getframe(1).f_globals) and pending:
+            options["force"] = pending.pop()
+        stock(**options)
+
+    pending = [True]
+    for namespace in (vars(logging), *Project().modules.values()):
+        if namespace.get("basicConfig") is stock:
+            namespace["basicConfig"] = basic_config
 
 
 def open_for_appending(path: str, encoding: str | None) -> Any:

@@ -1,11 +1,10 @@
-"""The fixed lists: Python's settings, torch's, and the global random streams. Reading them starts no device."""
+"""The fixed lists: Python's settings and torch's. Reading them starts no device."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import importlib
-import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -34,8 +33,6 @@ def _attention(kernel: str) -> dict[str, _Setting]:
     return {f"torch.{setter}": _Setting(f"backends.cuda.{kernel}_sdp_enabled", setter, True)}
 
 
-# Nothing in the `random` module shows that it has been given a seed, so the call is looked for in the source.
-SEEDS_PYTHON = r"(?<![\w.])random\.seed\(|from random import .*seed|seed_everything\(|set_seed\("
 _DETERMINISM = "torch.use_deterministic_algorithms"
 _ANOMALY = "torch.autograd.set_detect_anomaly"
 # The default of a setting that is compared with the child's but varies between releases and platforms.
@@ -90,24 +87,21 @@ def capture_torch() -> dict[str, Captured]:
     return found
 
 
-def torch_names() -> set[str]:
-    """Return the names of the settings whose default is known."""
-    return {name for name, setting in _TORCH.items() if setting.default is not _VARIES}
-
-
-def capture_modes() -> dict[str, Captured]:
-    """Return torch's grad mode and default device, which only ranks take on."""
+def capture_modes(for_ranks: bool) -> dict[str, Captured]:
+    """Return the modes that torch keeps for the calling thread. A worker must not come to make tensors on a device."""
     if (torch := sys.modules.get("torch")) is None:
         return {}
+    autocast = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     return {
         "torch.set_grad_enabled": Captured(_set_grad_mode, torch.is_grad_enabled()),
-        "torch.set_default_device": Captured(_set_default_device, _default_device(torch)),
+        "torch.autocast": Captured(_enable_autocast, autocast),
+        **({"torch.set_default_device": Captured(_set_default_device, _default_device(torch))} if for_ranks else {}),
     }
 
 
-def changed_modes() -> bool:
-    torch = sys.modules["torch"]
-    return not torch.is_grad_enabled() or torch.is_anomaly_enabled() or _default_device(torch) is not None
+def _enable_autocast(devices: list[str]) -> None:
+    for device in devices:
+        importlib.import_module("torch").set_autocast_enabled(device, True)
 
 
 def _default_device(torch: Any) -> str | None:
@@ -123,23 +117,6 @@ def _set_default_device(device: str | None) -> None:
 
 def _set_grad_mode(enabled: bool) -> None:
     importlib.import_module("torch").set_grad_enabled(enabled)
-
-
-def changed_numeric_settings() -> list[str]:
-    """Return the names of torch's settings that affect results and are not as a new process has them."""
-    known = ((name, value) for name, value in _values() if _TORCH[name].default is not _VARIES)
-    return [name for name, value in known if str(value) != str(_TORCH[name].default)]
-
-
-def reset_torch() -> None:
-    """Give torch the settings that a new process has, as far as they are known."""
-    import torch
-
-    for name in changed_numeric_settings():
-        _set(name, torch.float32 if name == "torch.set_default_dtype" else _TORCH[name].default)
-    _set_anomaly((False, True))
-    _set_grad_mode(True)
-    _set_default_device(None)
 
 
 def _values() -> Iterator[tuple[str, Any]]:
@@ -216,51 +193,3 @@ def _restore_filters(filters: list[tuple[Any, ...]]) -> None:
     warnings.filters.extend(  # type: ignore[attr-defined]
         (action, message, _category(*category), module, line) for action, message, category, module, line in filters
     )
-
-
-# --- Random streams ---
-
-
-def capture_random_streams() -> dict[str, Captured]:
-    """Return the states of the global generators of `random`, NumPy and torch."""
-    found = {"random.seed": Captured(_set_python_stream, random.getstate())}
-    if numpy := sys.modules.get("numpy.random"):
-        found["numpy.random.seed"] = Captured(_set_numpy_stream, numpy.get_state(legacy=False))
-    if torch := sys.modules.get("torch"):
-        found["torch.manual_seed"] = Captured(_set_torch_stream, (torch.initial_seed(), _torch_state(torch)))
-    return found
-
-
-def seeded_streams() -> list[str]:
-    """Return the names of the global generators that have evidently been given a seed."""
-    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
-    # A seed from the operating system has 53 bits or more, and `numpy.random.seed` drops the seed sequence.
-    found = ["torch.manual_seed"] if torch and torch.initial_seed() < 1 << 32 else []
-    generator = numpy.get_bit_generator() if numpy and hasattr(numpy, "get_bit_generator") else None
-    return found + ["numpy.random.seed"] * (getattr(generator, "_seed_seq", True) is None)
-
-
-def _torch_state(torch: Any) -> bytes:
-    import ctypes
-
-    state = torch.get_rng_state()
-    return ctypes.string_at(state.data_ptr(), state.numel())
-
-
-def _set_python_stream(state: Any) -> None:
-    random.setstate(state)
-
-
-def _set_numpy_stream(state: dict[str, Any]) -> None:
-    numpy = importlib.import_module("numpy.random")
-    if state["bit_generator"] != numpy.get_state(legacy=False)["bit_generator"]:
-        numpy.set_bit_generator(getattr(numpy, state["bit_generator"])())
-    numpy.set_state(state)
-
-
-def _set_torch_stream(captured: tuple[int, bytes]) -> None:
-    import torch
-
-    seed, state = captured
-    torch.manual_seed(seed)  # for the devices, which take it when they start
-    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -180,6 +180,13 @@ def drop_current_call() -> None:
     vars(current_process()).update(_target=None, _args=(), _kwargs={})
 
 
+def let_worker_loops_catch(error_class: type[BaseException]) -> None:
+    """Have a Pool's and a DataLoader's `except Exception` pass this error on to the parent, which would else hang."""
+    for name in ("multiprocessing.pool", "torch.utils.data._utils.worker"):
+        if name in sys.modules:
+            vars(sys.modules[name])["Exception"] = (Exception, error_class)
+
+
 def is_shared_ctype(data: Any) -> bool:
     return "_wrapper" in getattr(data, "__dict__", ())
 

@@ -263,33 +263,3 @@ def log_level_names() -> dict[int, str]:
     import logging
 
     return dict(logging._levelToName)
-
-
-class DictVersions:
-    """Tells which of many dictionaries have changed. Until 3.14 each has a counter, which is far quicker to read."""
-
-    def __init__(self, dictionaries: list[dict[Any, Any]]) -> None:
-        self._dictionaries: list[dict[Any, Any]] = []  # which also keeps the counters' memory alive
-        self._counters: list[Any] = []
-        for dictionary in dictionaries:
-            self.add(dictionary)
-
-    def add(self, dictionary: dict[Any, Any]) -> None:
-        self._dictionaries.append(dictionary)
-        if sys.version_info < (3, 14):
-            import ctypes
-
-            after_length = id(dictionary) + object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
-            self._counters.append(ctypes.c_uint64.from_address(after_length))
-
-    def read(self) -> bytes:
-        """Return eight bytes for each dictionary, which change when it does."""
-        if self._counters:
-            return b"".join(self._counters)
-        return b"".join(sum(map(id, each.values())).to_bytes(9, "little")[:8] for each in self._dictionaries)
-
-    @staticmethod
-    def changed(before: bytes, now: bytes) -> list[int]:
-        """Return the positions of the dictionaries that have changed, or been added, between two readings."""
-        old, new = memoryview(before).cast("Q").tolist(), memoryview(now).cast("Q").tolist()
-        return [*(index for index, version in enumerate(old) if version != new[index]), *range(len(old), len(new))]

@@ -282,15 +282,6 @@ def compile_context(backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
     return torch._dynamo.optimize(backend=backend, nopython=fullgraph, dynamic=dynamic)
 
 
-def leave_inference_mode() -> object:
-    """Switch inference mode off for as long as the result is kept."""
-    import torch
-
-    guard = torch._C._InferenceMode(False)
-    guard.__enter__()
-    return guard
-
-
 def custom_backend_name() -> str:
     import torch
 
@@ -305,3 +296,24 @@ def drop_worker_info() -> None:
     """Let go of the dataset in a DataLoader worker that has finished."""
     if (worker := sys.modules.get("torch.utils.data._utils.worker")) is not None:
         vars(worker)["_worker_info"] = None
+
+
+def was_seeded() -> bool:
+    """Whether torch has been given a seed. One from the system has 53 bits or more, and asks CUDA for nothing."""
+    import torch
+
+    return torch.initial_seed() < 1 << 32 or torch.cuda._lazy_seed_tracker.manual_seed_all_cb is not None
+
+
+def set_default_group(group: Any) -> None:
+    """Make an object what `torch.distributed` asks for the rank and the size."""
+    sys.modules["torch.distributed"].distributed_c10d._world.default_pg = group
+
+
+def list_group(group: Any, backend: str, ranks: tuple[int, ...]) -> Any:
+    """Enter a group in the tables from which torch tells its backend and its ranks. Return it, or an equal entry."""
+    from torch.distributed.distributed_c10d import _world
+
+    _world.pg_map.setdefault(group, (backend, None))  # type: ignore[arg-type]
+    _world.pg_group_ranks.setdefault(group, {member: index for index, member in enumerate(ranks)})
+    return next(listed for listed in _world.pg_map if listed == group)

@@ -26,7 +26,6 @@ from spawnsafe._child import bootstrap, worker
 from spawnsafe._ipc.payload_file import WHOLE, Part, PayloadFile
 from spawnsafe._ipc.process_stub import main_script_import
 from spawnsafe._pickling.pack import Payload
-from spawnsafe._pickling.registry import INTEGRATION_NOTES
 from spawnsafe._upstream import torch_internals
 from spawnsafe._warm import idle
 from spawnsafe._warm.fork_server import GONE, ForkServer, Server
@@ -36,6 +35,8 @@ from spawnsafe._warm.source import LoaderStart, Request
 
 # A program may have a loader for each of a hundred test sets, and each template holds a copy of the state.
 _MOST_KEPT = 8
+# The kinds of note for other libraries' handles, which must not cross a fork.
+_HANDLES = ("reopened", "rebuilt")
 # Makes a request for the libraries that the workers need. Gives None if no process can import them ahead of need.
 WithImports = Callable[[Callable[[Request], Server]], Server | None]
 
@@ -91,7 +92,7 @@ class Templates:
 
     def fork(self, start: LoaderStart, with_imports: WithImports) -> tuple[list[IdleChild], Part] | None:
         """Return a loader's workers, and the part of the payload that they have yet to load."""
-        project = pickle.dumps(start.config)
+        project = start.config.main_script, start.config.setup, start.config.inherit
         template = self._template_of(start.loader)
         root = None if template.is_unfit else _contents(start.payload)
         children = template.fork((project, root), start.count, Role.WORKER)
@@ -129,7 +130,7 @@ class Templates:
         return self._templates[key]
 
     def _fork_project(
-        self, start: LoaderStart, contents: bytes, with_imports: WithImports, count: int, role: Role
+        self, start: LoaderStart, contents: object, with_imports: WithImports, count: int, role: Role
     ) -> list[IdleChild]:
         project = self._project
         project.is_unfit &= project.contents == contents
@@ -151,7 +152,7 @@ def _contents(payload: Payload) -> object:
     """Return what tells a payload, up to the end of its root, from any other. None if each worker must load it."""
     part = Part.through_root(payload)
     attachments = list(map(_identity, payload.attachments[part.attachments]))
-    if None in attachments or not payload.root_notes.isdisjoint(INTEGRATION_NOTES):
+    if None in attachments or not payload.root_notes.isdisjoint(_HANDLES):
         return None
     statuses = (os.fstat(file.fileno()) for file in list(payload.descriptors.values())[part.descriptors])
     stream = xxhash.xxh3_128_digest(payload.stream.getbuffer()[: payload.segments[0][0].stop])

@@ -2,7 +2,7 @@
 
 import os
 
-ON = ("1", "true", "yes", "on")
+ON = ("1", "true", "yes", "on", "workers")
 OFF = ("0", "false", "no", "off", "")
 
 
@@ -13,7 +13,7 @@ def start() -> None:
         try:
             import spawnsafe
 
-            spawnsafe.install()
+            spawnsafe.install(workers=word == "workers")
         except Exception as error:
             _stay_off(f"could not be set up ({error!a})")
     elif word not in OFF:

@@ -1,87 +1,90 @@
-"""Sends the globals that travelling code reads, but that importing its module would not give it.
+"""Finds the globals that travelling code reads, but that importing its module would not give it.
 
 In the script those are the names bound under the guard, or by `global` in a function. In another module
-they are left over from before a reload, or were put there from outside.
+they are left over from before a reload, or were put there from outside. They are sent by themselves only to a
+receiver that does not get the parent's state.
 """
 
 from __future__ import annotations
 
 import builtins
-import functools
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe._base.inspection import globals_read
 from spawnsafe._pickling.converter import Call, Converter
-from spawnsafe._pickling.destination import Destination
-from spawnsafe._pickling.reachable import ReachableCode
 from spawnsafe._pickling.reducers.modules import globals_for, provide, resolve_lazy_import, submodule_imports
+from spawnsafe._project.main_script import Script
+from spawnsafe._project.reachable import ReachableCode, Read
 from spawnsafe._project.receiver_imports import module_code
+from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream.python_internals import global_uses
 
 
-def from_script(thing: Any, converter: Converter) -> list[Call]:
-    """Return steps that supply what a function or class of the script reads, directly or through what it calls."""
-    reachable = converter.reachable
-    was_waiting = bool(reachable.unnamed_methods)
-    functions = reachable.add(thing)
-    if not converter.destination.has_attachments:  # nothing can be sent later
-        functions += reachable.add_all_methods()
-    elif reachable.unnamed_methods and not was_waiting:
-        converter.speculative_steps.insert(0, functools.partial(_for_methods_named_elsewhere, converter))
-    return converter.best_effort(_steps(functions, converter))
+def note_code(thing: Any, converter: Converter) -> None:
+    """Record a function or class that a child gets. If an instance came first, the child need not call the class."""
+    is_of_instance = type(thing) is not types.FunctionType and thing in converter.conversions
+    converter.code.append((thing, is_of_instance))
 
 
-def _for_methods_named_elsewhere(converter: Converter) -> list[Call]:
-    converter.best_effort(_steps(converter.reachable.add_methods_named_elsewhere(), converter))
-    # No code names the remaining methods, so they are probably the parent's. But a library may call them.
-    converter.speculative_steps.append(lambda: _steps(converter.reachable.add_all_methods(), converter, imports=False))
-    return []
+def search(code: list[tuple[Any, bool]], reachable: ReachableCode) -> None:
+    """Add the code that a pass has met to a search."""
+    for thing, is_of_instance in code:
+        reachable.add_class_of_instance(thing) if is_of_instance else reachable.add(thing)
 
 
-def _steps(functions: list[types.FunctionType], converter: Converter, imports: bool = True) -> list[Call]:
-    script, reachable = converter.receiver.script, converter.reachable
-    if script is None:
+def for_child(converter: Converter) -> list[Call]:
+    """Return the steps that supply what the code of a whole pass reads."""
+    search(converter.code, converter.reachable)
+    converter.reachable.add_methods_named_by_libraries()
+    return _steps(converter)
+
+
+def from_script(function: types.FunctionType, converter: Converter) -> list[Call]:
+    """Return steps that supply what a function of the script reads, directly or through what it calls."""
+    if converter.destination.is_child:  # `for_child` sees to it, once all the code is known
         return []
-    if converter.destination.is_child:
-        converter.receiver.set_by_receiver |= reachable.overwritten
-    steps: list[Call] = []
-    for function in functions:
-        reads = globals_read(function)
-        missing = set(missing_globals(function, reachable))
-        if converter.destination is Destination.MESSAGE:
-            missing -= converter.receiver.inherited or set()
-        if imports:
-            reads |= {name: resolve_lazy_import(value) for name, value in reads.items() if name in missing}
-        used = [value for name, value in reads.items() if imports or script.binds(name)]
-        steps += submodule_imports(function.__code__, used, converter)
-        for name, value in reads.items():
-            if name in reachable.handled or not (name in missing or script.binds(name)):
-                continue
-            reachable.handled.add(name)
-            if name in missing:
-                converter.note("inferred-global", value, f"<global {name}>")
-                step = provide(globals_for(function.__globals__, converter)[0], name, value, converter)
-                if name in reachable.overwritten and converter.destination.has_attachments:
-                    converter.speculative_steps.append(functools.partial(list, [step]))
-                else:
-                    steps.append(step)
-            elif script.was_rebound(name, value, reachable.function_names):
-                converter.note("rebound-global", value, f"<global {name}>")
+    converter.reachable.add(function)
+    return converter.best_effort(_steps(converter))
+
+
+def _steps(converter: Converter) -> list[Call]:
+    if (script := converter.receiver.script) is None:
+        return []
+    steps = imports_for(converter.reachable, converter)
+    for namespace, name, _ in missing_globals(converter.reachable, script):
+        if name not in (handled := converter.once(_steps, set)) and name not in (converter.receiver.inherited or ()):
+            handled.add(name)
+            converter.note("inferred-global", namespace[name], f"<global {name}>")
+            steps.append(
+                provide(globals_for(namespace, converter)[0], name, resolve_lazy_import(namespace[name]), converter)
+            )
     return steps
 
 
-def missing_globals(function: types.FunctionType, reachable: ReachableCode) -> Iterator[str]:
-    """Yield the globals that a function of the script needs, and that importing the script does not bind."""
-    script, code = reachable.script, function.__code__
-    for name in global_uses(code).read:
-        if script is None or script.binds(name):
+def imports_for(reachable: ReachableCode, converter: Converter) -> list[Call]:
+    """Return steps that import the submodules which reached code uses. The parent may have done so under the guard."""
+    done = converter.once(imports_for, set)
+    new = [function for function in reachable.functions if function not in done]
+    done.update(new)
+    return [
+        step
+        for function in new
+        for step in submodule_imports(function.__code__, list(globals_read(function).values()), converter)
+    ]
+
+
+def missing_globals(reachable: ReachableCode, script: Script) -> Iterator[Read]:
+    """Yield the globals of the script that reached code needs, and that importing the script does not bind."""
+    function_names = {function.__code__.co_name for function in reachable.functions}
+    for key, read in list(reachable.reads.items()):
+        if read.namespace.get("__name__") not in MAIN_NAMES or script.binds(read.name) or key in reachable.overwritten:
             continue
-        if name in vars(builtins) and not script.is_guarded(code):
+        if read.name in vars(builtins) and not script.is_guarded(read.reader):
             continue  # under torch this function finds the builtin, whatever the guard calls by that name
-        if not script.copes_without(name, code, reachable.function_names):
-            yield name
+        if not script.copes_without(read.name, function_names):
+            yield read
 
 
 def from_library(function: types.FunctionType, module: str, converter: Converter) -> list[Call]:
@@ -89,11 +92,11 @@ def from_library(function: types.FunctionType, module: str, converter: Converter
     code = converter.once((from_library, module), lambda: module_code(module))
     if code is None:
         return []
-    home, steps = globals_for(function.__globals__, converter)[0], []
+    target, steps = globals_for(function.__globals__, converter)[0], []
     for name, value in globals_read(function).items():
-        if name in code.co_names or name.startswith("__") or f"{module}.{name}" in converter.reachable.handled:
+        if name in code.co_names or name.startswith("__") or (module, name) in converter.once(from_library, set):
             continue
-        if name not in converter.once((global_uses, module), lambda: global_uses(code)).written:
-            converter.reachable.handled.add(f"{module}.{name}")
-            steps.append(provide(home, name, value, converter))
+        if name not in global_uses(code).written:
+            converter.once(from_library, set).add((module, name))
+            steps.append(provide(target, name, value, converter))
     return converter.best_effort(steps)

@@ -1,0 +1,90 @@
+"""Describes a value by numbers that two processes can compare, and that tell nothing of the value itself."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import sys
+import types
+import zlib
+from itertools import islice
+from typing import Any
+
+from spawnsafe._base.inspection import definer, instance_dict, slots
+from spawnsafe._pickling.converter import Call
+from spawnsafe._project.modules import ATOMS, CODE_TYPES, Project, layers_of
+
+_MOST_LEAVES, _MOST_ITEMS, _MOST_DEPTH, _MOST_BYTES = 2000, 300, 7, 4096
+
+
+def checksums(root: Any) -> frozenset[int]:
+    """Return a checksum for each simple value inside an object, with its path. A large object is only sampled."""
+    found: set[int] = set()
+    pending, seen = collections.deque([("", root, 0)]), set[int]()
+    while pending and len(found) < _MOST_LEAVES:
+        path, value, depth = pending.popleft()
+        with contextlib.suppress(Exception):
+            leaves, inner = _contents(value)
+            found.update(zlib.crc32(f"{path}:{leaf}".encode(errors="replace")) for leaf in leaves)
+            if inner and depth < _MOST_DEPTH and id(value) not in seen and len(pending) < _MOST_LEAVES:
+                seen.add(id(value))
+                pending.extend((f"{path}/{key}", each, depth + 1) for key, each in inner)
+    return frozenset(found)
+
+
+def digest(value: Any) -> int:
+    """Return one number for all of a value's checksums."""
+    return hash(checksums(value))
+
+
+def is_changed_in_place(value: Any, project: Project) -> bool:
+    """Whether a value is of a kind that programs edit: a container, a namespace, a model or an object of their own."""
+    cls = type(value)
+    if project.owns(cls) or cls.__hash__ is None:
+        return True
+    return cls.__module__.startswith("torch") and hasattr(cls, "to")
+
+
+def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
+    """Return what describes an object itself, and the objects inside it with their keys."""
+    cls = type(value)
+    if cls in ATOMS:
+        return [value[:_MOST_BYTES] if cls in (str, bytes) else value], []
+    if cls in CODE_TYPES or issubclass(cls, type):
+        # Without the bytecode, which pytest rewrites in the parent alone.
+        return [list(map(_code_name, layers_of(value)))], []
+    if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
+        # Its values may be random or on a device, so count the changes in place. A rank adds its own.
+        return [value.shape, value.dtype, *range(min(value._version, _MOST_ITEMS) + 1)], []
+    if issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        return [value.shape, b"" if value.dtype.hasobject else value.flat[:_MOST_ITEMS].tobytes()], []
+    if issubclass(cls, types.ModuleType | logging.Logger):
+        return [cls.__qualname__], []
+    if cls is types.GeneratorType:  # where it is paused, and with which variables
+        return [value.gi_frame and value.gi_frame.f_lasti], list(
+            value.gi_frame.f_locals.items() if value.gi_frame else ()
+        )
+    if cls is Call:
+        return [], list(enumerate(value.args))
+    if cls.__module__.startswith(("torch", "pathlib")) and definer(cls, "__hash__"):  # a dtype, a device or a path
+        return [str(value)], []
+    inner: list[tuple[object, Any]] = [*islice(instance_dict(value).items(), _MOST_ITEMS), *slots(value).items()]
+    for base in (dict, list, tuple, set, frozenset, collections.deque):
+        if issubclass(cls, base):
+            size = base.__len__(value)
+            if base is dict:
+                items = list(islice(dict.items(value), _MOST_ITEMS))
+                inner += [(key if type(key) in ATOMS else getattr(key, "__name__", ""), each) for key, each in items]
+            elif base in (set, frozenset):  # their order differs between processes
+                inner += [("", each) for each in list(value)] if size <= _MOST_ITEMS else []
+            else:
+                inner += enumerate(islice(base.__iter__(value), _MOST_ITEMS))
+            return [cls.__qualname__, max(size, _MOST_ITEMS)], inner
+    return [cls.__qualname__], inner
+
+
+def _code_name(layer: Any) -> str:
+    if type(layer) is types.FunctionType:
+        return f"{layer.__code__.co_name} {layer.__code__.co_varnames}"
+    return (layer if isinstance(layer, type) else type(layer)).__qualname__

@@ -1,0 +1,114 @@
+"""The parent's state, as it is when a start is fork's. writer.py puts it into a payload."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from spawnsafe import _rebuild
+from spawnsafe._base.options import Inherit, pass_on
+from spawnsafe._pickling.converter import Call
+from spawnsafe._pickling.pack import NotInherited, Packer, Writer
+from spawnsafe._pickling.reducers import inferred
+from spawnsafe._platform import signal_handlers
+from spawnsafe._project import sources
+from spawnsafe._project.modules import Project
+from spawnsafe._state import distributed, logs, providers, random_streams, settings
+from spawnsafe._state.discovery import Step
+from spawnsafe._state.libraries import libraries_beside
+from spawnsafe._state.usage import Usage
+from spawnsafe._state.writer import Captured, StateWriter
+
+
+@dataclass(frozen=True)
+class BeforeImport:
+    """What a child needs before it imports the script. Calling it sets that up, and returns the finder of the code."""
+
+    code: Any  # a KeptSources, which loads as a KeptFinder
+    log_files: tuple[str, ...]
+    group: distributed.GroupStandIn | None
+
+    def __call__(self) -> sources.KeptFinder:
+        sys.meta_path.insert(0, self.code)
+        logs.keep_files(self.log_files)
+        if self.group is not None:
+            distributed.install(self.group)
+        return self.code
+
+
+class ParentState:
+    """Captures the state once, however many passes the packing takes."""
+
+    def __init__(self, packer: Packer, runs_anything: bool) -> None:
+        start, self._for_ranks = packer.start, packer.start.for_ranks
+        project, libraries = Project(start.packages), libraries_beside(start.packages)
+        patches, handlers = libraries.patches(project), own_signal_handlers(project)
+        self._edited = sources.keep(project)
+        roots = [packer.root, *(patch.value for patch in patches), *handlers.values()]
+        self._captured = captured = Captured(
+            project, libraries, patches, Usage(project, packer.receiver.script, roots, runs_anything)
+        )
+        captured.settings.append(Step(Call(pass_on, Inherit(True, start.packages)), "inherit"))
+        captured.settings += _calls(settings.capture_python() | settings.capture_torch())
+        self._log_files: list[tuple[Any, str]] = []
+        for name, provider in providers.active().items():
+            self._capture(name, provider)
+        # Last, because restoring a library may set a logger's level.
+        self._capture("logging", providers.Provider(lambda: logs.capture(captured.twins), _rebuild.ignore, "logging"))
+        captured.last += _calls(settings.capture_modes(start.for_ranks))
+        captured.last += [
+            Step(Call(restore), name) for name, restore in random_streams.capture(start.for_ranks).items()
+        ]
+        captured.last += [Step(Call(signal_handlers.install, {n: each}), f"signal {n}") for n, each in handlers.items()]
+        if start.for_ranks:
+            captured.last.append(Step(Call(logs.replace_handlers_on_basic_config), "logging.basicConfig"))
+
+    def before_import(self, is_trial: bool) -> Callable[[], Any]:
+        for stream, path in () if is_trial else self._log_files:
+            logs.append_from_now_on(stream, path)
+        group = None if self._for_ranks else distributed.default_group()
+        return BeforeImport(sources.KeptSources.of(self._captured.project), tuple(logs.files()), group)
+
+    def write(self, packer: Packer, writer: Writer) -> None:
+        self._code_of_root = StateWriter(self._captured, packer, writer).write()
+
+    def takes_in_late_code(self) -> bool:
+        """Allow for code that a pass has met too deep in the root for the search. Return whether that adds anything."""
+        code = self._captured.usage.code
+        before = len(code.reads), self._captured.usage.modules()
+        inferred.search(self._code_of_root, code)
+        code.add_all_that_may_be_used()
+        return before != (len(code.reads), self._captured.usage.modules())
+
+    def edited_files(self) -> list[str]:
+        """Return the files that a child would import although they have changed."""
+        modules = self._captured.project.modules
+        return [modules[name]["__file__"] for name in self._edited if name in self._captured.usage.modules()]
+
+    def _capture(self, name: str, provider: providers.Provider) -> None:
+        captured = self._captured
+        try:
+            state = provider.capture()
+        except Exception as error:
+            captured.failed_providers.append(NotInherited("provider-failed", name, type(error)))
+            return
+        if isinstance(state, providers.Parts):
+            captured.providers += [Step(call, f"{name}: {key}") for key, call in state.items()]
+            captured.twins.update(state.twins)
+            self._log_files += state.log_files
+        else:
+            captured.providers.append(Step(Call(provider.restore, state), name))
+        if not provider.package:  # for the child's own children
+            register = Call(providers.register_state, name, provider.capture, provider.restore)
+            captured.providers.append(Step(register, name, silent=True))
+
+
+def own_signal_handlers(project: Project) -> dict[int, Any]:
+    installed = signal_handlers.installed().items()
+    return {number: each for number, each in installed if project.owns(each) or project.owns(type(each))}
+
+
+def _calls(captured: dict[str, settings.Captured]) -> list[Step]:
+    return [Step(Call(restore, value), name) for name, (restore, value) in captured.items()]

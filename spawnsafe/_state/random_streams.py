@@ -1,0 +1,62 @@
+"""The global random streams. Children continue them if the parent has seeded one, and otherwise have their own."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from spawnsafe._upstream import torch_internals
+
+
+def capture(for_ranks: bool) -> dict[str, Callable[[], None]]:
+    """Return the functions that make a child continue the streams, by the names that a report gives them."""
+    found: dict[str, Callable[[], None]] = {}
+    if not seeded():
+        return found
+    if for_ranks:  # a forked worker gets a new stream from `random`
+        found["random.seed"] = functools.partial(_set_python_stream, random.getstate())
+    if numpy := sys.modules.get("numpy.random"):
+        found["numpy.random.seed"] = functools.partial(_set_numpy_stream, numpy.get_state(legacy=False))
+    if torch := sys.modules.get("torch"):
+        state = bytes(torch_internals.storage_memory(torch.get_rng_state().untyped_storage()))
+        found["torch.manual_seed"] = functools.partial(_set_torch_stream, torch.initial_seed(), state)
+    return found
+
+
+def seeded() -> list[str]:
+    """Return the names of the global generators that have evidently been given a seed."""
+    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    found = ["torch.manual_seed"] if torch and torch_internals.was_seeded() else []
+    generator = numpy.get_bit_generator() if numpy and hasattr(numpy, "get_bit_generator") else None
+    # `numpy.random.seed` drops the seed sequence.
+    return found + ["numpy.random.seed"] * (getattr(generator, "_seed_seq", True) is None)
+
+
+def renew() -> None:
+    """Give a forked child its own streams of torch and NumPy, as `random` gives itself, without looking seeded."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.set_state(numpy.RandomState(type(numpy.get_bit_generator())()).get_state(legacy=False))
+
+
+def _set_python_stream(state: Any) -> None:
+    random.setstate(state)
+
+
+def _set_numpy_stream(state: dict[str, Any]) -> None:
+    numpy = importlib.import_module("numpy.random")
+    if state["bit_generator"] != numpy.get_state(legacy=False)["bit_generator"]:
+        numpy.set_bit_generator(getattr(numpy, state["bit_generator"])())
+    numpy.set_state(state)
+
+
+def _set_torch_stream(seed: int, state: bytes) -> None:
+    import torch
+
+    torch.manual_seed(seed)  # for the devices, which take it when they start
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -1,0 +1,364 @@
+"""Writes the parent's state into a payload, as optional steps around the root. Loading them sets it in the child.
+
+The order is: twins, Python's and torch's settings, the project's fields, providers, the root, the globals that no code
+reads, and the random streams. One pickler writes them all, so a global that is also an argument stays one object.
+What comes after the root may change from epoch to epoch without costing a new template.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import inspect
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from spawnsafe import _rebuild
+from spawnsafe._base.inspection import definer, has_user_hooks, is_storage, native_base, pickles_itself
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable
+from spawnsafe._pickling.mapped_memory import shared_buffer
+from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
+from spawnsafe._pickling.reducers import inferred
+from spawnsafe._project.modules import Project
+from spawnsafe._report.placeholder import Placeholder
+from spawnsafe._state import distributed, fields, findings, unsent
+from spawnsafe._state.checksums import digest, is_changed_in_place
+from spawnsafe._state.discovery import Discovery, Step, is_simple, state_of_class, state_of_module
+from spawnsafe._state.libraries import Libraries, Patch
+from spawnsafe._state.usage import Usage
+from spawnsafe._upstream import torch_internals
+
+# A global that no known code reads is sent only up to this many bytes.
+_UNREAD_LIMIT = 1 << 18
+
+
+@dataclass
+class Captured:
+    """What `ParentState` has found."""
+
+    project: Project
+    libraries: Libraries
+    patches: list[Patch]
+    usage: Usage
+    settings: list[Step] = field(default_factory=list)
+    providers: list[Step] = field(default_factory=list)
+    last: list[Step] = field(default_factory=list)
+    failed_providers: list[NotInherited] = field(default_factory=list)
+    twins: dict[int, tuple[object, Call]] = field(default_factory=dict)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _LimitedStream(io.BytesIO):
+    limit = _UNREAD_LIMIT
+
+    def write(self, data: Any) -> int:
+        if self.tell() + len(data) > self.limit:
+            raise _TooLarge
+        return super().write(data)
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Reduction:
+        if has_user_hooks(type(obj)):  # a hook may have side effects
+            raise Unsendable("live-only")
+        return NotImplemented
+
+
+class StateWriter:
+    """One pass of a pickler over the state and the root."""
+
+    def __init__(self, state: Captured, packer: Packer, writer: Writer) -> None:
+        self._state, self._packer, self._writer = state, packer, writer
+        self._payload, self._converter = writer.payload, writer.payload.converter
+        self._step: Step | None = None  # None while the root and its extras are written
+        self._root_is_written = False
+        self._finalized: list[object] = []
+        self._displaced = {(patch.module, patch.qualname) for patch in state.patches}
+        self._find_stock_conversion = self._converter.find_conversion
+        self._plan = Discovery(state.project, state.libraries, self._converter, state.usage).run(
+            state.patches, state.twins
+        )
+
+    def write(self) -> list[tuple[Any, bool]]:
+        """Write everything, and return the code that the root has brought."""
+        converter = self._converter
+        converter.find_conversion = self._find_conversion
+        converter.conversions.clear()
+        try:
+            incomplete = self._write_state()
+            known = len(converter.code)
+            self._writer.write_root(self._packer.root)
+            self._root_is_written, code_of_root = True, converter.code[known:]
+            if not converter.start.allows_placeholders and any(id(each) in self._reachable for each in incomplete):
+                self._blame_root()
+            self._write_extras()
+            self._write_unread()
+            if self._finalized:
+                self._writer.try_write(Call(fields.never_finalize, self._finalized), "")
+            self._write_steps(self._state.last)
+            return code_of_root
+        finally:  # the converter outlives this pass, and must not keep the caller's objects alive in a cycle
+            converter.find_conversion = self._find_stock_conversion
+            converter.conversions.clear()
+
+    def _write_state(self) -> list[object]:
+        """Write all that comes before the root. Return the containers and instances that stay incomplete."""
+        state, plan, receiver = self._state, self._plan, self._packer.receiver
+        self._payload.not_inherited += [*plan.not_inherited, *state.failed_providers]
+        if not self._writer.try_write([find for _, find in plan.twins.values()], ""):
+            raise AssertionError("the calls that find twins hold only names and code")
+        self._writer.pickler.alias(plan.twins.values())
+        self._writer.try_write(inferred.imports_for(state.usage.code, self._converter), "")
+        self._write_steps([*state.settings, *plan.simple])
+        failed = self._write_steps(plan.copies)
+        for step in failed:
+            self._write_stand_in(step, "not-inherited")
+        if receiver.inherited is None:
+            receiver.inherited = frozenset(
+                step.path.partition(".")[2] for step in filter(_is_script_global, plan.copies)
+            )
+        # Making a class by value runs `__init_subclass__`, which may count or register it a second time.
+        again = [step._replace(call=Call(step.call.function, *step.call.args)) for step in plan.simple]
+        self._write_steps([*(again if self._made_a_class() else ()), *plan.last, *state.providers])
+        self._writer.try_write(Call(fields.retry_imports), "")
+        return [step.holder for step in failed if step.holder is not None]
+
+    def _write_steps(self, steps: list[Step]) -> list[Step]:
+        """Write each step that can be written, and return the others."""
+        failed, notes = [], self._payload.notes
+        for step in steps:
+            matters = step.is_read and not step.silent
+            self._step, noted, finalized = step, len(notes), len(self._finalized)
+            if not self._writer.try_write(step.call, step.path if matters else ""):
+                failed.append(step)
+                del self._finalized[finalized:]
+                if not step.silent:
+                    subject = None if step.value is None else type(step.value)
+                    self._payload.not_inherited.append(NotInherited("not-inherited", step.path, subject, matters))
+            elif len(notes) > noted:
+                # A forked child has its own copy of each lock too, and the name saves a search for the path.
+                kept = [note for note in notes[noted:] if matters and note.kind != "idle-primitive"]
+                notes[noted:] = [note._replace(name=note.name or step.path) for note in kept]
+        self._step = None
+        return failed
+
+    def _write_extras(self) -> None:
+        for step, _ in self._converter.unwritten_extras() if self._packer.with_extras else ():
+            if not self._writer.try_write(step, step.name) and not self._converter.speculating:
+                self._payload.not_inherited.append(NotInherited("not-inherited", step.name, type(step.args[-1])))
+
+    def _write_unread(self) -> None:
+        """Write what is small of the globals that no known code reads."""
+        converter, script = self._converter, self._packer.receiver.script
+        if script is not None:
+            imported = self._state.project.modules.keys() - self._plan.unimported.keys()
+            converter.imported_anyway = {*script.imported_names, *(name.partition(".")[0] for name in imported)}
+        small, others = self._split_by_size(self._plan.unread)
+        converter.speculating = True
+        for step in others + self._write_steps(small):
+            self._payload.not_inherited.append(NotInherited("unread", step.path, type(step.value), matters=False))
+            self._write_stand_in(step, "unread")
+        self._write_extras()
+        converter.speculating = False
+        if self._plan.unimported:
+            values = {name: dict(self._plain_values(each)) for name, each in self._plan.unimported.items()}
+            self._writer.try_write(Call(unsent.set_when_imported, values), "")
+
+    def _plain_values(self, namespace: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
+        """Yield the pickles of a module's small data, and of its classes', as far as plain pickle takes them."""
+        values = state_of_module(namespace)
+        for name, cls in list(values.items()):
+            if issubclass(type(cls), type) and cls.__module__ == namespace["__name__"]:
+                values.update({f"{name}.{key}": each for key, each in state_of_class(cls, self._state.project).items()})
+        for path, value in values.items():
+            if not callable(value) and id(value) not in self._plan.twins:
+                with contextlib.suppress(Exception):
+                    _PlainPickler(stream := _LimitedStream()).dump(value)
+                    yield path, stream.getvalue()
+
+    def _write_stand_in(self, step: Step, kind: str) -> None:
+        """Keep a child from using its import's value in place of one that is not sent, unless the two are alike."""
+        if step.silent or (step.place is None and step.holder is not step.value):
+            return
+        value, script = step.value, self._packer.receiver.script
+        stand_in = Call(Placeholder, findings.not_inherited([NotInherited(kind, step.path, type(value))])[0])
+        if step.place is None:
+            items = fields.read(value, "item") if isinstance(value, dict) else dict(enumerate(value))
+            items = {key: each if is_simple(each) else stand_in for key, each in items.items()}
+            call = Call(
+                unsent.keep_or_fill, value, digest(value), items if isinstance(value, dict) else [*items.values()]
+            )
+        elif _is_script_global(step) and not (script and script.binds(step.place[2])):
+            if not step.is_read:
+                return
+            call = Call(fields.put, *step.place, stand_in)
+        elif step.place[2] in self._assigned_names and kind != "unread":
+            call = Call(fields.put, *step.place, stand_in)
+        else:
+            # A library's handle differs in each process, so only data is compared.
+            is_data = kind == "unread" or is_changed_in_place(value, self._state.project) or inspect.isgenerator(value)
+            expected = digest(value) if is_data else None
+            call = Call(unsent.keep_or_replace, step.place, type(value).__qualname__, expected, step.is_read, stand_in)
+        self._writer.try_write(call, "")
+
+    @functools.cached_property
+    def _assigned_names(self) -> set[str]:
+        return self._state.project.assigned_names()
+
+    def _made_a_class(self) -> bool:
+        return any(issubclass(note.subject, type) for note in self._payload.notes if note.kind == "by-value")
+
+    def _blame_root(self) -> None:
+        """Refuse an argument that can't be sent whole, as with torch's start, although it is a global too."""
+        alone = dataclasses.replace(self._packer, state=None).pack()
+        alone.close()
+        if alone.culprits and self._payload.tracer is None:
+            raise Unsendable("unpicklable")  # the packer goes on to the tracing pickler
+        self._payload.culprits.extend(alone.culprits)
+
+    def _split_by_size(self, steps: list[Step]) -> tuple[list[Step], list[Step]]:
+        """Return the steps that are small and can be written, and the others. They are tried in a pass apart."""
+        small: list[Step] = []
+        others: list[Step] = []
+        writer = None
+        for step in steps:
+            if is_simple(step.value) or id(step.value) in self._plan.twins:
+                small.append(step)
+                continue
+            if writer is None:
+                writer = Writer(self._packer.new_payload(stream := _LimitedStream()), trace=can_overflow_stack())
+                writer.payload.converter.speculating = True
+                writer.payload.converter.imported_anyway = self._converter.imported_anyway
+            stream.limit, attached, fits = stream.tell() + _UNREAD_LIMIT, len(writer.payload.attachments), False
+            with contextlib.suppress(_TooLarge, RecursionError):
+                fits = writer.try_write([step.value], "")
+                fits = fits and sum(map(_size, writer.payload.attachments[attached:])) < _UNREAD_LIMIT
+            (small if fits else others).append(step)
+            if not fits and stream.tell() > stream.limit - _UNREAD_LIMIT:
+                writer = None  # or a later step would get this one's objects for free
+        return small, others
+
+    # --- Conversions that differ with the parent's state ---
+
+    def _find_conversion(self, cls: type, converter: Converter) -> Conversion | None:
+        stock = self._find_stock_conversion(cls, converter)
+        special: Callable[[Any], Reduction]
+        if "torch" in sys.modules and cls is sys.modules["torch"].UntypedStorage:
+            special = self._private_storage
+        elif self._displaced and issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType):
+            special = self._displaced_original
+        elif distributed.is_group_type(cls) and not converter.start.for_ranks:
+            special = _group_stand_in
+        elif definer(cls, "__del__") and not issubclass(cls, io.IOBase):
+            special = self._note_finalizer
+        elif cls in self._state.libraries.types and native_base(cls) is object and not pickles_itself(cls):
+            special = self._library_marker
+        else:
+            return stock
+
+        def convert(obj: Any, converter: Converter) -> Reduction:
+            reduction = special(obj)
+            return stock(obj, converter) if reduction is NotImplemented and stock else reduction
+
+        return convert
+
+    def _private_storage(self, storage: Any) -> Reduction:
+        """Copy a storage that fork would not have shared, unless it is a rank's argument."""
+        identity, start, is_on_cpu = (
+            torch_internals.storage_identity(storage),
+            self._converter.start,
+            storage.device.type == "cpu",
+        )
+        key = ("private storage", identity)
+        if ("storage", identity) in self._converter.attachments or storage.device.type == "meta":
+            return NotImplemented
+        if is_on_cpu and (storage.is_shared() or shared_buffer(storage.data_ptr(), storage.nbytes(), self._converter)):
+            return NotImplemented
+        # A forked worker has no use of a device, so there spawn is the reference, and shares its memory.
+        if (start.shares_arguments or not (is_on_cpu or start.for_ranks)) and self._is_argument(identity):
+            return NotImplemented
+        if not is_on_cpu and self._step is not None and not (start.for_ranks and self._step.is_read):
+            raise Unsendable("live-only")  # opening it would start the device in a child that has no use for it
+
+        def make() -> Call:
+            memory = torch_internals.storage_memory(storage.cpu())
+            function, args = self._converter.attach(key, pickle.PickleBuffer(memory))
+            return Call(fields.private_storage, Call(function, *args), str(storage.device))
+
+        return _rebuild.last, (self._converter.once(key, make),)
+
+    def _is_argument(self, storage_identity: int) -> bool:
+        if self._step is None or self._root_is_written:
+            return self._step is None
+        return not self._reachable.isdisjoint({("storage", storage_identity), id(self._step.value)})
+
+    def _displaced_original(self, obj: Any) -> Reduction:
+        """Send a library's function or class by name, although a patch has taken that name."""
+        name = getattr(obj, "__module__", None), obj.__qualname__
+        if name not in self._displaced or self._state.project.owns(obj):
+            return NotImplemented
+        return fields.original, (*name, fields.describe_layers(obj))
+
+    def _library_marker(self, obj: Any) -> Reduction:
+        """Send a library's marker, such as `dataclasses.MISSING`, by name. A copy would not be that marker."""
+        names = self._state.libraries.names_of(obj) if self._step and not fields.read(obj, "attribute") else []
+        return (fields.library_constant, (names, type(obj))) if names else NotImplemented
+
+    def _note_finalizer(self, obj: Any) -> Reduction:
+        if self._step is not None:
+            self._finalized.append(obj)
+        return NotImplemented
+
+    @functools.cached_property
+    def _reachable(self) -> set[object]:
+        """The ids of the objects that the root holds, other than through a global, and the keys of their storages.
+
+        This follows references, which is much quicker than pickling a large dataset a second time.
+        """
+        torch, receiver, found = sys.modules.get("torch"), self._packer.receiver, set[object]()
+        special = (types.FunctionType, type, types.ModuleType, *([torch.Tensor, torch.UntypedStorage] if torch else []))
+        level = [self._packer.root]
+        while level:
+            new = {id(obj): obj for obj in filter(gc.is_tracked, level) if id(obj) not in found}
+            found.update(new)
+            special_types = {cls for cls in set(map(type, new.values())) if issubclass(cls, special)}
+            level = gc.get_referents(*[obj for obj in new.values() if type(obj) not in special_types])
+            for obj in [obj for obj in new.values() if type(obj) in special_types]:
+                if type(obj) is types.FunctionType:
+                    level += (
+                        [] if receiver.can_import(obj) else [obj.__closure__, *fields.read(obj, "attribute").values()]
+                    )
+                elif isinstance(obj, type):
+                    by_value = self._state.project.owns(obj) and not receiver.can_import(obj)
+                    level += [*vars(obj).values(), *obj.__bases__] if by_value else []
+                elif is_storage(obj):
+                    found.add(("storage", torch_internals.storage_identity(obj)))
+                elif not isinstance(obj, types.ModuleType):
+                    with contextlib.suppress(RuntimeError, NotImplementedError):  # a sparse tensor has no storage
+                        found.add(("storage", torch_internals.storage_identity(obj.untyped_storage())))
+                    level += vars(obj).values()
+        return found
+
+
+def _group_stand_in(group: Any) -> Reduction:
+    return distributed.stand_in(group).__reduce__()
+
+
+def _is_script_global(step: Step) -> bool:
+    return step.place is not None and step.path == f"__main__.{step.place[2]}"
+
+
+def _size(attachment: Any) -> int:
+    if is_storage(attachment):
+        return 0 if attachment.device.type == "cpu" and attachment.is_shared() else attachment.nbytes()
+    return attachment.raw().nbytes if type(attachment) is pickle.PickleBuffer else 0
