@@ -69,9 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument("--warm", action="store_true", help="start ranks from a process that has imported torch")
     checking = commands.add_parser(
         "check",
-        help="run a program up to its first launch, and report on that",
+        help="run a program up to its first launch or DataLoader workers, and report on both",
         usage=f"spawnsafe check [--strict] [--json] {program}",
-        epilog="Exits with 0 if the launch would run, 1 if not, and 2 if the program failed or never launched.",
+        epilog="Exits with 0 if they would run, 1 if not, and 2 if the program failed or had neither.",
     )
     checking.add_argument("--strict", action="store_true", help="also fail on what stock torch could not send")
     checking.add_argument("--json", action="store_true", help="print the report as JSON, and all else to stderr")

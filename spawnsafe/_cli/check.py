@@ -1,4 +1,4 @@
-"""`spawnsafe check`: run a program up to its first launch."""
+"""`spawnsafe check`: run a program up to its first launch, or to the first start of a DataLoader's workers."""
 
 from __future__ import annotations
 
@@ -28,18 +28,37 @@ def main(command: list[str], environment: dict[str, str], strict: bool, as_json:
     with tempfile.TemporaryDirectory(prefix="spawnsafe-") as folder:
         path = os.path.join(folder, "report")
         exit_code = _run(command, {**environment, CHECK_VARIABLE: path}, path, sys.stderr if as_json else None)
-        report = check_file.read_report(path)
-    if report is None:
-        problem = f"the program {diagnosis.ending(exit_code) if exit_code else 'ended'} without reaching a launch"
+        launch, loaders = check_file.read_reports(path)
+        has_failed = bool(exit_code) and not os.path.exists(path)
+    if has_failed or (launch is None and not loaders):
+        ending = diagnosis.ending(exit_code) if exit_code else "ended"
+        problem = f"the program {ending} without reaching a launch or starting a DataLoader's workers"
         print(f"spawnsafe check: {problem}", file=sys.stderr)
         if as_json:
             print(json.dumps({"ok": False, "error": problem}))
         return NO_LAUNCH
-    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
-    if report.ok and strict and _needs_spawnsafe(report):
+    launches = [] if launch is None else [launch]
+    ok = all(launches) and all(loader.ok for loader in loaders)
+    if as_json:
+        listed = [
+            {**each.report.to_dict(), "ok": each.ok, "place": each.place, "context": each.context} for each in loaders
+        ]
+        print(json.dumps({**({} if launch is None else launch.to_dict()), "ok": ok, "loaders": listed}, indent=2))
+    else:
+        print(*launches, *dict.fromkeys(map(_describe, loaders)), sep="\n\n")
+    if ok and strict and any(map(_needs_spawnsafe, [*launches, *(loader.report for loader in loaders)])):
         print("spawnsafe check --strict: stock torch could not send this", file=sys.stderr)
         return WOULD_NOT_RUN
-    return WOULD_RUN if report.ok else WOULD_NOT_RUN
+    return WOULD_RUN if ok else WOULD_NOT_RUN
+
+
+def _describe(loader: check_file.LoaderReport) -> str:
+    heading = f"The DataLoader at {loader.place} uses {loader.context}."
+    if loader.context == "fork":
+        heading += " Nothing is sent here, but with the default of macOS, Windows and Python 3.14:"
+    return f"{heading}\n{loader.report}".replace("The launch can run", "Its workers can start").replace(
+        "The ranks", "The workers"
+    )
 
 
 def _run(command: list[str], environment: dict[str, str], report: str, stdout: object) -> int:
@@ -58,6 +77,6 @@ def _run(command: list[str], environment: dict[str, str], report: str, stdout: o
 
 
 def _needs_spawnsafe(report: Report) -> bool:
-    if report.way == "fork":
+    if report.way != "spawn":
         return bool(report.culprits)
     return bool(report.conversions) or any(warning.kind not in _AS_UNDER_TORCH for warning in report.warnings)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spawnsafe._base.inspection import namespace_of
+from spawnsafe._base.options import CHECK_VARIABLE
 from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._report.report import Report, SpawnSafeWarning
 from spawnsafe._upstream import torch_internals, xla_internals
@@ -174,6 +175,11 @@ def _patch_loaders(patches: Patches, module: types.ModuleType) -> None:
         from spawnsafe._parent import default_loaders
 
         patches.undo_steps.append(default_loaders.patch(module))
+    if path := os.environ.get(CHECK_VARIABLE):
+        from spawnsafe._parent import loader_check
+
+        for name, method in loader_check.methods(module.DataLoader, path).items():
+            patches.replace_attribute(module.DataLoader, name, method)
 
 
 def _integration(name: str) -> Callable[[Patches, types.ModuleType], None]:
