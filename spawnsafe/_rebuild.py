@@ -115,6 +115,7 @@ def home(token: str | None, name: str, file: str | None, package: str | None) ->
     found: Home
     found = made = types.ModuleType(name)
     vars(made).update(__package__=package, __builtins__=vars(builtins))
+    del made.__doc__  # or the sender's could not be provided
     if token is not None:
         present = sys.modules.get(name)
         if name in MAIN_NAMES and empty_main:

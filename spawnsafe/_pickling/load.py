@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import mmap
 import os
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -70,7 +69,7 @@ def _until_settled(attempt: Callable[[mmap.mmap, Segments], T], stream: mmap.mma
 
 def _load_once(stream: mmap.mmap, segments: Segments) -> tuple[Any, list[str]]:
     stream.seek(0)
-    unpickler = pickle.Unpickler(stream)
+    unpickler = tolerant_load.Unpickler(stream)
     root_span, root = segments[0][0], None
     for span in sorted((span for span, _ in segments), key=lambda span: span.start):
         if span == root_span:

@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from spawnsafe._base.gc_pause import gc_paused
-from spawnsafe._pickling import reducers
+from spawnsafe._pickling import containers, nested, reducers
 from spawnsafe._pickling.converter import PROTOCOL, Call, Conversion, Converter, Extra, Note, PersistentId
 from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.load import Descriptor
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._pickling.reducers import inferred
+from spawnsafe._pickling.tolerant_load import step_marker
 from spawnsafe._pickling.tracing_pickler import PickleFailure, TracingPickler
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
@@ -33,23 +34,27 @@ def can_overflow_stack() -> bool:
 class FastPickler(pickle.Pickler):
     """The C pickler, with the conversions and with the tracing pickler's methods."""
 
-    def __init__(self, stream: io.BytesIO, converter: Converter) -> None:
+    def __init__(self, stream: io.BytesIO, converter: Converter, copies: dict[int, Any]) -> None:
+        self._copies = copies  # what is written in place of containers, by their ids
         self.reducer_override = converter.reduce  # type: ignore[method-assign]
         self.dispatch_table = converter.dispatch_table
         super().__init__(stream, PROTOCOL)
 
     def write(self, obj: Any, location: ObjectPath | None = None, optional: bool = False) -> bool:
+        if optional:
+            self._copies[id(obj)] = None  # `forget_from` looks for this very list
         self.dump(obj)
         return True
 
     def reached(self) -> Container[int]:
-        return self.memo.copy()
+        return self.memo.copy().keys() | self._copies.keys()
 
     def alias(self, stand_ins: Iterable[tuple[object, object]]) -> None:
         """From now on, write each object as a reference to its stand-in, which has been written already."""
         memo = self.memo.copy()
         for obj, stand_in in stand_ins:
             memo[id(obj)] = memo.pop(id(stand_in))[0], obj
+            self._copies[id(obj)] = None
         self.memo = memo
 
     def forget_from(self, first: object) -> None:
@@ -60,11 +65,14 @@ class FastPickler(pickle.Pickler):
 
 
 def fast_pickler(stream: io.BytesIO, converter: Converter, persistent_id: PersistentId | None) -> FastPickler:
+    copies: dict[int, Any] = {}
+    if persistent_id is None and converter.destination.is_child and containers.may_change():
+        persistent_id = containers.copier(copies)
     if persistent_id is None:
-        return FastPickler(stream, converter)
+        return FastPickler(stream, converter, copies)
     # The hook costs a call for every object, so only a pickler that needs it has one.
     hooked = type("FastPickler", (FastPickler,), {"persistent_id": staticmethod(persistent_id)})
-    return hooked(stream, converter)
+    return hooked(stream, converter, copies)
 
 
 class NotInherited(NamedTuple):
@@ -128,6 +136,7 @@ class Writer:
     def write_root(self, root: Any) -> None:
         start = self.payload.stream.tell()
         self.pickler.write(root)
+        nested.note_conversions(self.payload.converter)
         self.payload.segments.insert(0, (range(start, self.payload.stream.tell()), ""))
         self.payload.root_notes = {note.kind for note in self.payload.notes}
         self.payload.root_attachments = len(self.payload.converter.attachments)
@@ -136,13 +145,13 @@ class Writer:
     def write_extra(self, extra: Extra) -> None:
         """Write an extra. The C pickler raises if it can't, so that the tracing pickler finds the path."""
         start = self.payload.stream.tell()
-        if self.pickler.write(extra.step, extra.location, optional=True):
+        if self.pickler.write([step_marker(start), extra.step], extra.location, optional=True):
             self.payload.segments.append((range(start, self.payload.stream.tell()), extra.step.name))
 
     def try_write(self, step: Any, name: str) -> bool:
         """Write a step, or leave no trace of it and return False. A step without a name may fail to load silently."""
         stream, converter, pickler = self.payload.stream, self.payload.converter, self.pickler
-        start, wrapper = stream.tell(), [step]  # a list is memoized before its items
+        start, wrapper = stream.tell(), [step_marker(stream.tell()), step]  # a list is memoized before its items
         roll_back = converter.savepoint()
         if isinstance(pickler, TracingPickler):
             left_out = len(pickler.left_out)
@@ -150,7 +159,7 @@ class Writer:
                 del pickler.left_out[left_out:]
         else:
             try:
-                written = pickler.write(wrapper)
+                written = pickler.write(wrapper, optional=True)
             except (RecursionError, MemoryError):
                 raise
             except Exception:
@@ -236,7 +245,7 @@ class Packer:
         payload = self.new_payload(io.BytesIO(), travelling)
         writer = Writer(payload, trace, self.persistent_id)
         try:
-            with self._spawning(payload):
+            with self._spawning(payload), nested.converting(payload.converter, self._pack_nested):
                 if self.state is not None:
                     self.state.write(self, writer)
                     return writer
@@ -261,6 +270,13 @@ class Packer:
         converter.on_conversion = None
         for step in self.last_steps(writer.payload) if self.last_steps else ():
             writer.try_write(step, "")
+
+    def _pack_nested(self, obj: Any, destination: Destination, record: nested.Record) -> bytes:
+        payload = Packer(obj, destination, self.receiver, start=self.start, on_conversion=record.add_conversion).pack()
+        if payload.culprits:
+            raise payload.culprits[0].error
+        record.add_code(payload.converter.code)
+        return payload.stream.getvalue()
 
     def _spawning(self, payload: Payload) -> contextlib.AbstractContextManager[None]:
         if self.destination is Destination.NESTED:

@@ -2,6 +2,7 @@
 
 It writes the same opcodes in the same order, so it visits exactly what pickle visits. But it has no depth
 limit, knows the path to every object, and goes on after a culprit in order to find the rest.
+It reads each container through a copy, since another thread may change the original meanwhile.
 """
 
 from __future__ import annotations
@@ -249,20 +250,20 @@ class TracingPickler:
         self._write(pickle.EMPTY_LIST)
         self._memoize(obj)
         self._write(pickle.MARK)
-        yield from self._elements(obj, location, role, StepKind.ITEM)
+        yield from self._elements(obj.copy(), location, role, StepKind.ITEM)
         self._write(pickle.APPENDS)
 
     def _dict(self, obj: dict[Any, Any], location: ObjectPath | None, role: Role) -> Frame:
         self._write(pickle.EMPTY_DICT)
         self._memoize(obj)
-        return self._pairs(obj.items(), location, role)
+        return self._pairs(obj.copy().items(), location, role)
 
     def _set(self, obj: set[Any] | frozenset[Any], location: ObjectPath | None, role: Role) -> Frame:
         if type(obj) is set:
             self._write(pickle.EMPTY_SET)
             self._memoize(obj)
         self._write(pickle.MARK)
-        yield from self._elements(obj, location, role, StepKind.MEMBER)
+        yield from self._elements(obj.copy(), location, role, StepKind.MEMBER)
         if type(obj) is set:
             self._run(pickle.ADDITEMS, location)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project.main_guard import Guard
 from spawnsafe._project.main_script import Script
+from spawnsafe._project.origin import is_project
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals, python_internals
 
@@ -59,6 +61,8 @@ class ReceiverImports:
         """Return whether importing the name there gives the module that has it here."""
         if name in MAIN_NAMES:
             return self.trusts_main or self.script is not None
+        if is_registered_by_value(name) and (self.trusts_main or not self.trusting):  # the last resort ignores that
+            return False
         if name not in self.modules:
             self.modules[name] = name in sys.modules and (self.trusting or self._is_findable(name))
         return self.modules[name]
@@ -96,6 +100,25 @@ class ReceiverImports:
                 if candidate is value and self._binds_once(module_name, name):
                     return module_name, name
         return None
+
+    def other_name(self, cls: type) -> tuple[str, str] | None:
+        """Return the module and name under which an import makes a class whose own name leads nowhere."""
+        if not is_project(own := str(cls.__module__)):  # a library's factory has made it, or has renamed it
+            names = (name for name, value in list(namespace_of(sys.modules.get(own)).items()) if value is cls)
+            if name := next((name for name in names if self._binds_once(own, name)), None):
+                return own, name
+        top = cls.__qualname__.partition(".")[0]
+        for name, module in list(sys.modules.items()) if "<locals>" not in cls.__qualname__ else ():
+            if top in namespace_of(module) and look_up(name, cls.__qualname__) is cls and self._defines(name, top):
+                return name, cls.__qualname__
+        return None
+
+    def _defines(self, module_name: str, name: str) -> bool:
+        """Return whether an import runs a class statement of that name, and does not just take it from elsewhere."""
+        if module_name in MAIN_NAMES:
+            return self.trusts_main or self._binds_once(module_name, name)
+        code = module_code(module_name) if self.can_import_module(module_name) else None
+        return code is not None and any(body.co_name == name for body in python_internals.nested_code(code))
 
     def _binds_once(self, module_name: str, name: str) -> bool:
         if module_name not in MAIN_NAMES:
@@ -151,12 +174,23 @@ def is_current(namespace: dict[str, Any]) -> bool:
 def resolves(thing: Any) -> bool:
     """Return whether plain pickle would send it by name."""
     try:
-        found: Any = sys.modules[thing.__module__]
-        for part in thing.__qualname__.split("."):
-            found = getattr(found, part)
+        return look_up(thing.__module__, thing.__qualname__) is thing
     except Exception:
         return False
-    return found is thing
+
+
+def look_up(module: str, qualname: str) -> Any:
+    """Return what a loaded module has under a dotted name, or None."""
+    try:
+        return functools.reduce(getattr, qualname.split("."), sys.modules[module])
+    except Exception:
+        return None
+
+
+def is_registered_by_value(module: str) -> bool:
+    """Return whether `cloudpickle.register_pickle_by_value` was given this module, or a package above it."""
+    registry = getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", set)
+    return any(module == name or module.startswith(f"{name}.") for name in registry())
 
 
 def script_functions(thing: Any) -> Iterator[types.FunctionType]:

@@ -1,15 +1,18 @@
 """Classes that a rank can't import."""
 
 import abc
+import argparse
 import collections
 import dataclasses
 import datetime
 import enum
 import functools
+import logging
 import multiprocessing
 import typing
 
 import pytest
+import torch
 from harness import in_rank
 
 import spawnsafe
@@ -387,3 +390,10 @@ def test_classes_that_hold_their_instance_or_their_subclasses():
 
     Single().value = 1
     assert in_rank(lambda one, sub: (Single() is one, one.value, Base.known), Single(), Sub) == (True, 1, [Sub])
+
+
+def test_a_class_whose_module_was_rewritten_is_the_childs_own(monkeypatch):
+    classes = torch.nn.Conv2d, argparse.Namespace, logging.Formatter
+    for cls, module in zip(classes, ("nn.Conv2d", "os", None), strict=True):
+        monkeypatch.setattr(cls, "__module__", module)
+    assert in_rank(lambda sent: sent == (torch.nn.Conv2d, argparse.Namespace, logging.Formatter), classes)

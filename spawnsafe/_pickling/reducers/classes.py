@@ -6,6 +6,7 @@ import abc
 import contextlib
 import dataclasses
 import enum
+import functools
 import inspect
 import os
 import sys
@@ -19,7 +20,7 @@ from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers.functions import goes_by_name
 from spawnsafe._pickling.reducers.modules import globals_for, receiver_knows
-from spawnsafe._project.receiver_imports import resolves
+from spawnsafe._project.receiver_imports import is_registered_by_value, resolves
 from spawnsafe._upstream import python_internals
 
 _ABSENT = object()
@@ -39,10 +40,14 @@ def _class(cls: type, converter: Converter) -> Reduction:
     token = _rebuild.class_tokens.get(cls)
     if token not in _rebuild.arrived and goes_by_name(cls, converter):
         return NotImplemented
+    converter.note("by-value", cls)
+    named = resolves(cls)
+    if not named and token not in _rebuild.arrived and (other_name := converter.receiver.other_name(cls)):
+        module, qualname = other_name  # a copy would not be the class that the receiver's own code means
+        return functools.reduce, (getattr, qualname.split("."), Call(_rebuild.imported_module, module))
     if token is None:
         token = os.urandom(16).hex()
         _rebuild.classes[token], _rebuild.class_tokens[cls] = cls, token
-    converter.note("by-value", cls)
     if receiver_knows(token, converter):
         return _rebuild.known_class, (token, cls.__module__, cls.__qualname__)
     if any(type(value).__name__ == "instancemethod" for value in vars(cls).values()):
@@ -59,15 +64,20 @@ def _class(cls: type, converter: Converter) -> Reduction:
     for name, value in sorted(attributes.items(), key=lambda item: _filling_order(cls, *item)):
         steps.append(Call(_rebuild.fill_class, cls, name, 0, (), value, label=f".{name}"))
 
-    named = resolves(cls)
-    # A child's class of a guarded name is another one. A message's reader may be a fork, which has this one.
-    has_twin = named and (converter.destination is Destination.MESSAGE or not converter.receiver.is_guarded(cls))
-    twin = (cls.__module__, cls.__qualname__) if has_twin else None
+    namesake = (cls.__module__, cls.__qualname__) if named and _may_have_namesake(cls, converter) else None
     if named and cls.__qualname__ == cls.__name__ and not converter.destination.outlives_process:
         home = globals_for(namespace_of(sys.modules[cls.__module__]), converter)[0]
         steps.insert(0, Call(_rebuild.provide, home, cls.__name__, cls))
     order = [name for name in vars(cls) if name != "__slotnames__"]  # which pickle adds when it meets an instance
-    return then(_rebuild.by_value_class, (token, twin, *make), _rebuild.finish_class, (steps, 0, order))
+    return then(_rebuild.by_value_class, (token, namesake, *make), _rebuild.finish_class, (steps, 0, order))
+
+
+def _may_have_namesake(cls: type, converter: Converter) -> bool:
+    """Return whether a class that the receiver has under the same name is to be taken for this one."""
+    if converter.destination.outlives_process and is_registered_by_value(cls.__module__):
+        return False  # the file is to keep this version
+    # A child's class of a guarded name is another one. A message's reader may be a fork, which has this one.
+    return converter.destination is Destination.MESSAGE or not converter.receiver.is_guarded(cls)
 
 
 def _native_class(cls: type, converter: Converter) -> Reduction:

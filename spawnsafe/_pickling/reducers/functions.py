@@ -38,8 +38,7 @@ def goes_by_name(thing: Any, converter: Converter) -> bool:
     if not converter.receiver.can_import(thing):
         converter.distrusted_a_name |= resolves(thing)
         return False
-    if converter.destination.is_child:
-        inferred.note_code(thing, converter)
+    inferred.note_code(thing, converter)
     converter.check_import(thing.__module__)
     return True
 
@@ -53,8 +52,7 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
     if (compiled := torch_internals.compiled_parts(function)) is not None:
         converter.note("compiled", function)
         return _rebuild.call, (compiled[0], labelled(".__wrapped__", compiled[1]))
-    if converter.destination.is_child:
-        inferred.note_code(function, converter)
+    inferred.note_code(function, converter)
     converter.note("registered-callable" if present else "by-value", function)
     code, cells = function.__code__, function.__closure__ or ()
     name = function.__qualname__ if function.__globals__.get(function.__qualname__) is function else None
@@ -166,8 +164,7 @@ def _method(method: types.MethodType, converter: Converter) -> Reduction:
     found = inspect.getattr_static(cls, name, None)
     found = found.__func__ if type(found) is classmethod else found
     if found is function and (owner is cls or name not in instance_dict(owner)) and converter.receiver.can_import(cls):
-        if converter.destination.is_child:
-            inferred.note_code(function, converter)
+        inferred.note_code(function, converter)
         return getattr, (owner, name)
     converter.note("bound-method", method)
     return _rebuild.method, (labelled(".__func__", function), labelled(".__self__", owner))

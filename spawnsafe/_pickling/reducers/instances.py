@@ -7,8 +7,17 @@ from collections import OrderedDict
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.inspection import definer, fields, instance_dict, native_base, pickles_itself, slots
-from spawnsafe._pickling.converter import Conversion, Converter, Reduction, labelled, then
+from spawnsafe._base.inspection import (
+    definer,
+    fields,
+    has_user_hooks,
+    instance_dict,
+    native_base,
+    pickles_itself,
+    slots,
+)
+from spawnsafe._pickling import containers
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
 from spawnsafe._upstream import python_internals
 
 _REDUCERS = ("__reduce_ex__", "__reduce__")
@@ -82,17 +91,23 @@ def _blank(obj: Any, state: Any, setter: Any, converter: Converter) -> Reduction
         args, kwargs = cls.__getnewargs_ex__(obj)
     elif definer(cls, "__getnewargs__"):
         args = cls.__getnewargs__(obj)
-    items = iter(obj) if issubclass(cls, list) else None
-    pairs = iter(cls.items(obj)) if issubclass(cls, dict) else None
+    items = iter(list(obj)) if issubclass(cls, list) else None
+    pairs = iter(list(cls.items(obj))) if issubclass(cls, dict) else None
     return _rebuild.blank, (cls, args, kwargs), state, items, pairs, setter
 
 
 def _own_dict(obj: Any, converter: Converter) -> Reduction:
     """Send an object with `self.__dict__ = self`, which pickle would load as two dictionaries."""
     if instance_dict(obj) is not obj:
-        return NotImplemented
+        return _container(obj, converter)
     converter.note("forwarding", obj)
     return then(_rebuild.own_dict, (type(obj),), _rebuild.set_items, dict(obj))
+
+
+def _container(obj: Any, converter: Converter) -> Reduction:
+    """Take the items of a deque, or of a subclass of dict or list, at once if another thread may change them."""
+    asks = converter.once(containers.may_change, containers.may_change) or has_user_hooks(type(obj))
+    return converter.ask(obj) if asks else NotImplemented
 
 
 def _exception(error: BaseException, converter: Converter) -> Reduction:
@@ -117,11 +132,20 @@ def _view(base: type, kind: str, view: Any, converter: Converter) -> Reduction:
     return _rebuild.dict_view, (base, kind, labelled(".mapping", python_internals.viewed_mapping(view)))
 
 
+def _memory_view(view: memoryview, converter: Converter) -> Reduction:
+    """Copy a view of bytes, which nothing can change. A copy of any other view would be cut off from its memory."""
+    if type(view.obj) is not bytes:
+        return NotImplemented
+    converter.note("view", view)
+    return memoryview.cast, (Call(memoryview, view.tobytes()), view.format, *([view.shape] if view.ndim != 1 else []))
+
+
 BY_TYPE: dict[type, Conversion] = {
     type(getattr(base(), kind)()): functools.partial(_view, base, kind)
     for base in (dict, OrderedDict)
     for kind in ("keys", "values", "items")
 }
+BY_TYPE[memoryview] = _memory_view
 
 
 def for_class(cls: type) -> Conversion | None:
@@ -130,9 +154,11 @@ def for_class(cls: type) -> Conversion | None:
         constructs = pickles_itself(cls, builtin, ("__init__", "__new__"))
         return _exception if constructs and not pickles_itself(cls, builtin, _REDUCERS) else None
     if pickles_itself(cls, native_base(cls), _REDUCERS):
-        return None
+        return _container if issubclass(cls, containers.ITERATED) else None
     if definer(cls, "__getattr__"):
         misleads, field = _probe(cls)
         if misleads and (field is not None or not definer(cls, "__setstate__")):
             return functools.partial(_forwarding, field)
-    return _own_dict if native_base(cls) is dict and not pickles_itself(cls, dict) and cls.__dictoffset__ else None
+    if native_base(cls) is dict and not pickles_itself(cls, dict) and cls.__dictoffset__:
+        return _own_dict
+    return _container if issubclass(cls, containers.ITERATED) else None
