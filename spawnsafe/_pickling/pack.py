@@ -234,12 +234,16 @@ class Packer:
     def _link_weak_references(self, trace: bool) -> Payload:
         """Pack, and pack again if there are weak references: only a whole pass shows which targets travel."""
         writer = self._one_pass(trace, travelling=None)
-        targets = writer.payload.converter.weak_targets
-        if not targets:
-            return writer.payload
-        writer.payload.close()
-        reached = writer.pickler.reached()
-        return self._one_pass(trace, {key for key in targets if key in reached}).payload
+        known: dict[int, object] = {}
+        travelling: set[int] = set()
+        for _ in range(2):  # what the second pass sends for a weak reference may hold more of them
+            if not (new := writer.payload.converter.weak_targets.keys() - known.keys()):
+                break
+            writer.payload.close()
+            known |= writer.payload.converter.weak_targets
+            travelling.update(filter(writer.pickler.reached().__contains__, new))
+            writer = self._one_pass(trace, travelling)
+        return writer.payload
 
     def _one_pass(self, trace: bool, travelling: set[int] | None) -> Writer:
         payload = self.new_payload(io.BytesIO(), travelling)

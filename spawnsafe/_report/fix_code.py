@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
+import io
 import os
 import sys
 import textwrap
@@ -47,6 +48,13 @@ def users_attribute(location: ObjectPath | None) -> Attribute | None:
         return None
     aliases = (name for name, value in instance_dict(location.parent.obj).items() if value is location.obj)
     return Attribute(owner, location.key, (location.key, *aliases))
+
+
+def may_be_partly_read(obj: object) -> bool:
+    """Return whether this is an iterator that a new one would not continue, but start over."""
+    if type(obj) is types.GeneratorType:
+        return inspect.getgeneratorstate(obj) != inspect.GEN_CREATED
+    return hasattr(type(obj), "__next__") and not issubclass(type(obj), io.IOBase)
 
 
 def for_leaving_out(owner: type, names: Iterable[str]) -> dict[str, str]:

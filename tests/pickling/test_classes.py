@@ -25,6 +25,14 @@ class Registered:
         Registered.names[key] = cls
 
 
+OPTIONAL = {}
+
+
+class Optional:
+    def __init_subclass__(cls, key=None):
+        OPTIONAL[key or cls.__name__] = cls
+
+
 class Named:
     def __init_subclass__(cls):
         cls.shout = cls.name.upper()
@@ -204,8 +212,18 @@ def test_metaclass_and_subclass_hooks():
     def probe():
         return WithMeta.describe(), WithKeyword.__bases__, WithSetting.shout
 
-    with pytest.warns(spawnsafe.SpawnSafeWarning, match="WithKeyword"):
-        assert in_rank(probe) == ("meta WithMeta", (Registered,), "QUIET")
+    assert in_rank(probe) == ("meta WithMeta", (Registered,), "QUIET")
+
+
+def test_a_class_is_registered_under_the_keyword_of_its_statement():
+    class Required(Registered, key="required"): ...
+
+    class Given(Optional, key="given"): ...
+
+    def probe(rank):
+        return Registered.names["required"] is Required, [key for key, cls in OPTIONAL.items() if cls is Given]
+
+    assert spawnsafe.run(probe, inherit=False, warm=True) == [(True, ["given"])]
 
 
 def test_class_that_holds_its_own_instance():

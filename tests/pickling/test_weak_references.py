@@ -105,10 +105,13 @@ def test_target_reached_only_weakly_twice_still_stays_behind():
     assert sum(culprit.count for culprit in report.culprits) == 2
 
 
-def test_what_plain_pickle_accepts_is_not_refused():
-    stays = Node()
-    with pytest.warns(spawnsafe.SpawnSafeWarning, match="(?s)weak proxy.*WeakSet"):
-        result = in_rank(
-            lambda proxy, members: (proxy.ping(), len(members)), weakref.proxy(stays), weakref.WeakSet([stays])
-        )
-    assert result == ("pong", 0)
+def look_at(rank, proxy, members, owner):
+    return proxy.ping(), [member.owner() is owner for member in members]
+
+
+@pytest.mark.parametrize(("inherit", "members"), [(False, []), (True, [True])])
+def test_targets_that_stay_behind_fare_as_under_spawn_or_under_fork(inherit, members):
+    stays, member, owner = Node(), Node(), Node()
+    member.owner = weakref.ref(owner)
+    args = weakref.proxy(stays), weakref.WeakSet([member]), owner
+    assert spawnsafe.run(look_at, args, inherit=inherit, warm=True, fork="never") == [("pong", members)]

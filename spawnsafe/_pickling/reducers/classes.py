@@ -15,11 +15,12 @@ import typing
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.inspection import definer, fields, namespace_of, native_base, pickles_itself
+from spawnsafe._base.inspection import fields, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers.functions import goes_by_name
 from spawnsafe._pickling.reducers.modules import globals_for, receiver_knows
+from spawnsafe._pickling.reducers.registrations import registration_steps
 from spawnsafe._project.receiver_imports import is_registered_by_value, resolves
 from spawnsafe._upstream import python_internals
 
@@ -59,10 +60,9 @@ def _class(cls: type, converter: Converter) -> Reduction:
     if issubclass(cls, enum.Enum):
         make = (_rebuild.empty_enum, *make[1:], [_member(*item) for item in cls.__members__.items()])
         steps += _member_steps(cls)
-    if _hook_takes_keywords(cls, converter):
-        converter.note("class-keywords", cls)
     for name, value in sorted(attributes.items(), key=lambda item: _filling_order(cls, *item)):
         steps.append(Call(_rebuild.fill_class, cls, name, 0, (), value, label=f".{name}"))
+    steps += registration_steps(cls, converter)
 
     namesake = (cls.__module__, cls.__qualname__) if named and _may_have_namesake(cls, converter) else None
     if named and cls.__qualname__ == cls.__name__ and not converter.destination.outlives_process:
@@ -131,16 +131,6 @@ def _inherited_or(value: Any, name: str, cls: type, converter: Converter) -> Any
             if vars(base).get(name) is value and converter.receiver.can_import(base):
                 return Call(inspect.getattr_static, base, name, None)
     return value
-
-
-def _hook_takes_keywords(cls: type, converter: Converter) -> bool:
-    """Return whether the receiver will run an `__init_subclass__` that names keywords. A class does not record them."""
-    owner = next(filter(None, (definer(base, "__init_subclass__") for base in cls.__bases__)), None)
-    if owner is None or not converter.receiver.can_import(owner):
-        return False
-    hook = getattr(vars(owner)["__init_subclass__"], "__func__", None)
-    parameters = list(inspect.signature(hook).parameters.values())[1:] if hook else []
-    return any(parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) for parameter in parameters)
 
 
 def _member(name: str, member: Any) -> tuple[Any, ...]:

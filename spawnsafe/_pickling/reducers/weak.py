@@ -18,8 +18,8 @@ _STAYS_BEHIND = object()
 
 def _link(target: Any, converter: Converter) -> Any:
     """Return what to send for a weak reference's target. The first pass only records the target, and gets None."""
+    converter.weak_targets[id(target)] = target
     if converter.travelling is None:
-        converter.weak_targets[id(target)] = target
         return None
     if id(target) in converter.travelling or _is_named(target, converter):
         return target
@@ -71,7 +71,6 @@ def _proxy(proxy: Any, converter: Converter) -> Reduction:
     link = _link(target, converter)
     if link is _STAYS_BEHIND:
         # Plain pickle sees through a proxy and sends a copy of the target, so this can't be refused.
-        converter.note("proxy-copied", target)
         return _rebuild.last, (target,)
     converter.note("weak", proxy)
     return (tuple, ()) if link is None else (_rebuild.proxy, (link,))
@@ -81,19 +80,20 @@ def _container(container: Any, converter: Converter) -> Reduction:
     cls = type(container)
     base = next(base for base in _CONTAINERS if issubclass(cls, base))
     contents: list[Any] = []
+    machinery = vars(base())
+    own = {name: value for name, value in instance_dict(container).items() if name not in machinery}
     if base is weakref.WeakSet:
-        # Plain pickle accepts a WeakSet, and the members that nothing else holds then die.
-        links = [_link(member, converter) for member in container]
-        if any(link is _STAYS_BEHIND for link in links):
-            converter.note("weak-members-lost", container)
-        contents = [link for link in links if link is not None and link is not _STAYS_BEHIND]
+        links = [(member, _link(member, converter)) for member in list(container)]
+        contents = [link for _, link in links if link is not None and link is not _STAYS_BEHIND]
+        # Under torch, the members that nothing else holds die on arrival. Under fork, their owners are there too.
+        if converter.start.has_parents_state and (kept := [each for each, link in links if link is _STAYS_BEHIND]):
+            contents += kept
+            own["_spawnsafe_members"] = kept
     elif base is weakref.WeakKeyDictionary:
         contents = [(_require(key, converter), labelled("[...]", value)) for key, value in list(container.items())]
     else:
         contents = [(key, _require(value, converter)) for key, value in list(container.items())]
     converter.note("weak", container)
-    machinery = vars(base())
-    own = {name: value for name, value in instance_dict(container).items() if name not in machinery}
     return then(_rebuild.weak_container, (cls, base), _rebuild.fill_weak_container, (contents, own))
 
 
