@@ -81,3 +81,27 @@ def contents(rank, sealed):
 
 def test_under_torchs_start_a_hook_sees_pickles_own_error():
     assert spawnsafe.run(contents, (Probing(threading.Lock()),), inherit=False, warm=True) == ["dropped"]
+
+
+def test_a_launch_with_no_option_sends_what_a_hooks_pickle_needs(programs):
+    programs.script("""
+        import pickle, spawnsafe
+
+        class Sealed:
+            def __init__(self, contents):
+                self.contents = contents
+
+            def __reduce__(self):
+                return pickle.loads, (pickle.dumps(self.contents),)
+
+        def read():
+            return rate
+
+        def call(rank, function):
+            return function()
+
+        if __name__ == "__main__":
+            rate = 3
+            for function in (read, lambda: read()):
+                assert spawnsafe.run(call, (Sealed(function),), fork="never", warm=True) == [3]
+    """)
