@@ -84,9 +84,25 @@ def test_a_module_that_is_registered_by_value(programs):
             sent = shapes.flat.scale, shapes.flat.Box()
             spawnsafe.save(sent, "saved")
             pathlib.Path(shapes.flat.__file__).write_text("raise SystemExit('imported')")
-            assert spawnsafe.run(use, sent) == [(3, "first")]
+            assert spawnsafe.run(use, sent, inherit=True) == [(3, "first")]
             with spawnsafe.get_context(warm=False).Pool(1) as pool:
                 assert pool.apply(use, (0, *sent)) == (3, "first")
     """)
     programs.write("shapes/flat.py", source.format(50, "'a later version'"))
     assert programs.script("from reader import f, box\nprint(f(1), box.size())").out == "3 first\n"
+
+
+def test_a_registered_module_that_the_script_imports_has_the_parents_state(programs):
+    programs.write("flat.py", "GAIN = 2\nclass Box:\n    def size(self):\n        return GAIN")
+    programs.script("""
+        import cloudpickle, flat, spawnsafe
+        cloudpickle.register_pickle_by_value(flat)
+
+        def use(box, results):
+            results.put((isinstance(box, flat.Box), box.size(), flat.GAIN))
+
+        if __name__ == "__main__":
+            flat.GAIN, context = 3, spawnsafe.get_context(warm=False)
+            context.Process(target=use, args=(flat.Box(), results := context.Queue())).start()
+            assert results.get(timeout=60) == (True, 3, 3)
+    """)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import sys
 import types
@@ -12,7 +13,7 @@ from spawnsafe import _rebuild
 from spawnsafe._base.inspection import names_in, namespace_of, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, then
 from spawnsafe._pickling.destination import Destination
-from spawnsafe._project.receiver_imports import is_current
+from spawnsafe._project.receiver_imports import is_current, is_registered_by_value
 
 _MACHINERY = frozenset(
     {"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__", _rebuild.HOME_KEY}
@@ -61,9 +62,14 @@ def _known_token(namespace: dict[str, Any]) -> str | None:
     return next((token for token, entry in reversed(entries) if _rebuild.namespace(entry.home) is namespace), None)
 
 
-def provide(home: Call, name: str, value: Any, converter: Converter) -> Call:
+def provide(home: Call, name: str, value: Any, converter: Converter, label: str = "") -> Call:
     """Return the step that gives the receiver a global, unless it has its own."""
-    return Call(_rebuild.provide, home, name, value, label=f"<global {name}>")
+    label = label or f"<global {name}>"
+    # The parent's state leaves out a module that goes by value, but the child's script may have imported this one.
+    is_registered = home.function is _rebuild.home and is_registered_by_value(home.args[1])
+    if is_registered and converter.start.has_parents_state and converter.destination.is_child:
+        return Call(operator.setitem, Call(_rebuild.namespace, home), name, value, label=label)
+    return Call(_rebuild.provide, home, name, value, label=label)
 
 
 def resolve_lazy_import(value: Any) -> Any:
@@ -102,7 +108,7 @@ def _module(module: types.ModuleType, converter: Converter) -> Reduction:
             return _rebuild.imported_module, (alias,)
     home, present = globals_for(namespace, converter)
     steps = [
-        Call(_rebuild.provide, home, key, value, label=f".{key}")
+        provide(home, key, value, converter, f".{key}")
         for key, value in namespace.copy().items()
         if key not in _MACHINERY and not present
     ]
