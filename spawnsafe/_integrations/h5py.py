@@ -11,6 +11,9 @@ import h5py
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
 
+# What a dataset can be opened with.
+_DATASET_SETTINGS = ("chunk_cache", "efile_prefix", "virtual_prefix", "virtual_printf_gap", "virtual_view")
+
 
 @reopening.reopens(h5py.File, subclasses=True)
 def _file(file: Any, converter: Converter) -> Call | None:
@@ -27,9 +30,13 @@ def _member(member: Any, converter: Converter) -> Call | None:
     if not member:
         return Call(_closed, type(member))
     opened = _opened(member.file, converter)
-    return (
-        Call(_as_class, type(member), Call(operator.getitem, opened, member.name)) if opened and member.name else None
-    )
+    if not opened or not member.name:
+        return None
+    if not isinstance(member, h5py.Dataset):
+        return Call(_as_class, type(member), Call(operator.getitem, opened, member.name))
+    access = member.id.get_access_plist()
+    settings = {name: getattr(access, f"get_{name}")() for name in _DATASET_SETTINGS}
+    return Call(_open_dataset, type(member), opened, h5py.h5i.get_name(member.id), settings)
 
 
 @reopening.reopens(h5py.AttributeManager)
@@ -49,16 +56,27 @@ def _open_call(file: Any, converter: Converter) -> Call | None:
     access = file.id.get_access_plist()
     _, slots, size, preemption = access.get_cache()
     options = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": preemption, "swmr": file.swmr_mode}
+    if (page_buffer := access.get_page_buffer_size())[0]:
+        options.update(zip(("page_buf_size", "min_meta_keep", "min_raw_keep"), page_buffer, strict=True))
     if hasattr(access, "get_file_locking") and not access.get_file_locking()[0]:
         options["locking"] = False
     if file.driver == "sec2":
         path = reopening.path_of_descriptor(file.id.get_vfd_handle(), file.filename)
     elif file.driver in ("windows", "stdio", "core"):
         path = reopening.path_of_name(file.filename, converter, kept_open=file.driver != "core")
+        if file.driver == "core":
+            reopening.require_unchanged(path, file.id.get_file_image)
         options["driver"] = None if file.driver == "windows" else file.driver
     else:
         return None
     return Call(reopening.construct, h5py.File, h5py.File, (reopening.same_file(path), "r"), options)
+
+
+def _open_dataset(cls: type, file: Any, name: bytes, settings: dict[str, Any]) -> Any:
+    access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+    for setting, value in settings.items():
+        getattr(access, f"set_{setting}")(*value if type(value) is tuple else (value,))
+    return reopening.construct(cls, h5py.Dataset, (h5py.h5d.open(file.id, name, access),), {"readonly": True})
 
 
 def _as_class(cls: type, opened: Any) -> Any:

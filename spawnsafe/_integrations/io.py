@@ -8,11 +8,13 @@ from __future__ import annotations
 import functools
 import io
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from spawnsafe._pickling import registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
+from spawnsafe._platform import open_files
 from spawnsafe._upstream import python_internals
 
 # Each reader, and the attribute in which it keeps the compressed file.
@@ -40,9 +42,16 @@ def _stream(stream: Any, converter: Converter) -> Call | None:
     if type(file) not in (io.BufferedReader, io.FileIO):
         return None
     path = reopening.path_of_descriptor(file.fileno(), file.name)
-    with base(path) as twin:
-        twin.read(1)  # fails if the reader has options, such as a raw format, or began in the middle of the file
-    position = reopening.position_in(stream, functools.partial(opener, path))
+    decompress = sys.modules[base.__module__].open  # unlike GzipFile, this takes a file in a path's place
+    with open_files.second_reader(file.fileno(), path) as source:
+        # The two differ if the reader has options, such as a raw format, or began in the middle of the file.
+        with decompress(source) as second_reader:
+            second_reader.seek(reader.tell())
+            ahead = reader.peek(1)
+            if second_reader.read(len(ahead) or 1) != ahead:
+                raise Unsendable("hidden-state")
+        source.seek(0)
+        position = reopening.position_in(stream, lambda: _wrap(decompress(source), layers))
     return Call(reopening.at_position, Call(opener, reopening.same_file(path)), position)
 
 
@@ -59,7 +68,10 @@ def _unwrap(stream: Any) -> tuple[Any, list[Callable[[Any], Any]]]:
 
 
 def _open(cls: type, base: type, layers: list[Callable[[Any], Any]], path: str) -> Any:
-    stream = reopening.construct(cls, base, (path,), {})
+    return _wrap(reopening.construct(cls, base, (path,), {}), layers)
+
+
+def _wrap(stream: Any, layers: list[Callable[[Any], Any]]) -> Any:
     for layer in layers:
         stream = layer(stream)
     return stream

@@ -70,7 +70,8 @@ def _transaction(transaction: Any, converter: Converter) -> Call:
     if transaction.id() != environment.info()["last_txnid"]:  # a new one would see what has been written since
         raise Unsendable("hidden-state")
     database = _field(transaction, _TRANSACTION_DATABASE, lmdb._Database)
-    return Call(_begin, environment, database, bool(_integer(transaction, _TRANSACTION_FLAGS) & _RETURNS_BUFFERS))
+    buffers = bool(_integer(transaction, _TRANSACTION_FLAGS) & _RETURNS_BUFFERS)
+    return Call(_begin, environment, database, buffers, transaction.id())
 
 
 def _is_closed(obj: Any) -> bool:
@@ -151,8 +152,11 @@ def _open_database(environment: Any, name: bytes | None) -> Any:
     return environment.open_db(name, create=False)
 
 
-def _begin(environment: Any, database: Any, buffers: bool) -> Any:
-    return environment.begin(db=database, buffers=buffers)
+def _begin(environment: Any, database: Any, buffers: bool, number: int) -> Any:
+    transaction = environment.begin(db=database, buffers=buffers)
+    if transaction.id() != number:
+        raise reopening.FileChangedError(f"{environment.path()} has been written to since the transaction began")
+    return transaction
 
 
 def _across_fork(obj: Any) -> registry.AcrossFork:

@@ -12,7 +12,9 @@ from spawnsafe._pickling.converter import Call, Converter
 
 @reopening.reopens(pandas.HDFStore, subclasses=True)
 def _store(store: Any, converter: Converter) -> Call | None:
-    if not store.is_open or store._handle.mode != "r":
+    if not store.is_open:
         return None
-    path = reopening.same_file(reopening.path_of_name(store.filename, converter))
-    return Call(reopening.construct, type(store), pandas.HDFStore, (path, "r"), {})
+    from spawnsafe._integrations.tables import path_and_options
+
+    path, options = path_and_options(store._handle, converter)
+    return Call(reopening.construct, type(store), pandas.HDFStore, (path, "r"), options)

@@ -1,4 +1,4 @@
-"""Arrow: files open for reading, their readers, and tables that are mapped from them, are opened again."""
+"""Arrow: files open for reading are opened again, and so are the readers and tables of a mapped file."""
 
 from __future__ import annotations
 
@@ -26,77 +26,55 @@ def _file(file: Any, converter: Converter) -> Call:
 
 @reopening.reopens(pyarrow.ipc.RecordBatchFileReader)
 def _reader(reader: Any, converter: Converter) -> Call:
-    columns = reader.get_batch(0).columns if reader.num_record_batches else []
-    paths = (_place(buffer, converter) for column in columns for buffer in column.buffers() if buffer)
-    if place := next(filter(None, paths), None):
-        path = place[0]
-    else:  # the batches are compressed, or the file is not mapped
-        path = reopening.path_by_content(_fingerprint(reader), _fingerprint_of_file, b"ARROW1", converter)
+    """A reader tells neither its file nor its options. Those of a mapped one show in where its batches lie."""
+    places = [_place(buffer, converter) for buffer in _first_buffers(reader)]
+    path = next((place[0] for place in places if place), None)
+    if path is None or not _is_arrow_file(path, converter):  # the batches are compressed, or the file is not mapped
+        raise Unsendable("unknown-file")
+    with pyarrow.memory_map(path) as file:
+        start, second_reader = file.read_buffer(1).address, pyarrow.ipc.open_file(file)
+        expected = [(path, buffer.address - start) for buffer in _first_buffers(second_reader)]
+        if places != expected or not second_reader.schema.equals(reader.schema):
+            raise Unsendable("hidden-state")
     return Call(pyarrow.ipc.open_file, Call(pyarrow.memory_map, reopening.same_file(path)))
 
 
-def _fingerprint(reader: Any) -> object:
-    count = reader.num_record_batches
-    return count, *(hash(reader.get_batch(index).serialize().to_pybytes()) for index in (0, count - 1) if count)
-
-
-def _fingerprint_of_file(path: str) -> object:
-    with pyarrow.memory_map(path) as file:
-        return _fingerprint(pyarrow.ipc.open_file(file))
+def _first_buffers(reader: Any) -> list[Any]:
+    columns = reader.get_batch(0).columns if reader.num_record_batches else []
+    return [buffer for column in columns for buffer in column.buffers() if buffer]
 
 
 def _place(buffer: Any, converter: Converter) -> tuple[str, int] | None:
     """Return the file that a read-only buffer is mapped from, and its offset there."""
-    if buffer.is_mutable or not buffer.is_cpu:
-        return None
-    found = reopening.files_in_use(converter).mapped_at(buffer.address)
+    found = None if buffer.is_mutable else reopening.files_in_use(converter).mapped_at(buffer.address)
     return None if found is None or found.file.is_deleted else (found.file.path, found.offset)
 
 
 def _buffer(buffer: Any, converter: Converter) -> Reduction:
     """Tables and arrays pickle as their buffers, so this keeps all of them from being copied."""
+    if not converter.destination.is_child or not buffer.size or not buffer.is_cpu:
+        return NotImplemented
+    memory = mapped_memory.shared_buffer(buffer.address, buffer.size, converter)
     with contextlib.suppress(OSError, Unsendable):
-        if converter.destination.is_child and buffer.size and (place := _place(buffer, converter)):
+        # A scratch file changes under a reader, where pickle would have made a snapshot.
+        if not memory and (place := _place(buffer, converter)) and _is_arrow_file(place[0], converter):
             path, start = place
             whole, part = range(os.path.getsize(path)), range(start, start + buffer.size)
-            # Shared memory and other scratch files change under a reader, where pickle would have made a snapshot.
-            if converter.once((_is_arrow_file, path), lambda: _is_arrow_file(path)):
-                view = mapped_memory.Mapper.of(converter).view(path, whole, part, mmap.ACCESS_READ)
-                converter.note("mapped", buffer)
-                return _slice, (*(view or ()), buffer.size)
-    return NotImplemented
+            view = mapped_memory.Mapper.of(converter).view(path, whole, part, mmap.ACCESS_READ)
+            memory = Call(mapped_memory.part_of, *(view or ()), buffer.size)
+    if memory is None:
+        return NotImplemented
+    converter.note("mapped", buffer)
+    return pyarrow.py_buffer, (memory,)
 
 
-def _is_arrow_file(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(6).startswith((b"ARROW1", b"\xff\xff\xff\xff"))
+def _is_arrow_file(path: str, converter: Converter) -> bool:
+    def begins_as_one() -> bool:
+        with open(path, "rb") as file:
+            return file.read(6).startswith((b"ARROW1", b"\xff\xff\xff\xff"))
+
+    in_use = reopening.files_in_use(converter)
+    return converter.once((_is_arrow_file, path), lambda: not in_use.is_locked(path) and begins_as_one())
 
 
-def _slice(memory: mmap.mmap, offset: int, size: int) -> Any:
-    return pyarrow.py_buffer(memory).slice(offset, size)
-
-
-def _parquet_file(file: Any, converter: Converter) -> Call | None:
-    path = reopening.path_by_content(_footer(file), _footer_of_file, b"PAR1", converter)
-    # The options are not kept, but those that change the data show in the schema.
-    fields = [field.name for field in file.schema_arrow if pyarrow.types.is_dictionary(field.type)]
-    options = {"read_dictionary": fields or None, "common_metadata": file.common_metadata}
-    with pyarrow.parquet.ParquetFile(path, **options) as twin:
-        if not twin.schema_arrow.equals(file.schema_arrow):
-            raise Unsendable("hidden-state")
-    return Call(reopening.construct, type(file), pyarrow.parquet.ParquetFile, (reopening.same_file(path),), options)
-
-
-def _footer(file: Any) -> bytes:
-    sink = pyarrow.BufferOutputStream()
-    file.metadata.write_metadata_file(sink)
-    return sink.getvalue().to_pybytes()
-
-
-def _footer_of_file(path: str) -> bytes:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        return _footer(file)
-
-
-reopening.reopens("pyarrow.parquet.core.ParquetFile", subclasses=True)(_parquet_file)
 registry.register_conversion(pyarrow.Buffer, _buffer)

@@ -1,9 +1,11 @@
-"""rasterio: a dataset open for reading is opened again, with its driver and options."""
+"""rasterio: a dataset open for reading is opened again, with its driver, its options and the current `Env`."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import warnings
 from typing import Any
 
 import rasterio
@@ -11,19 +13,36 @@ import rasterio
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
 
+# What GDAL's configuration, or a file beside the dataset, may change as it is opened.
+_DESCRIPTION = ("meta", "nodatavals", "scales", "offsets", "colorinterp", "mask_flag_enums", "block_shapes")
+
 
 @reopening.reopens(rasterio.io.DatasetReader)
 def _reader(reader: Any, converter: Converter) -> Call | None:
     name = os.fspath(reader.name).removeprefix("file://")
     if "/vsimem/" in name:
         return None
-    parts: list[Any] = [name]
+    before, path, after = name, "", ""
     if file := _local_file(name):
         path = reopening.path_of_name(file, converter, kept_open=reader.driver == "GTiff" and not reader.closed)
         before, _, after = name.partition(file)
-        parts = [before, reopening.same_file(path), after]
-    opened = Call(_open, parts, reader.driver, dict(reader.options))
-    return Call(reopening.closed, opened) if reader.closed else opened
+    settings = (reader.driver, dict(reader.options), rasterio.env.getenv() if rasterio.env.hasenv() else {})
+    opened = Call(_open, [before, path and reopening.same_file(path), after], *settings)
+    if reader.closed:
+        return Call(reopening.closed, opened)
+    if path and reopening.files_in_use(converter).is_locked(path):
+        raise Unsendable("hidden-state")
+    # A reader does not keep the `Env` in which it was opened.
+    with _open([before, path, after], *settings) as second_reader:
+        if _describe(second_reader) != _describe(reader):
+            raise Unsendable("hidden-state")
+    return opened
+
+
+def _describe(reader: Any) -> str:
+    """Describe a dataset as text, in which a NaN equals itself."""
+    overviews = [reader.overviews(band) for band in reader.indexes[:1]]
+    return repr([*(getattr(reader, name) for name in _DESCRIPTION), len(reader.gcps[0]), overviews])
 
 
 def _local_file(name: str) -> str | None:
@@ -41,5 +60,7 @@ def _writer(writer: Any, converter: Converter) -> None:
     raise Unsendable("written-handle")
 
 
-def _open(parts: list[str], driver: str, options: dict[str, Any]) -> Any:
-    return rasterio.open("".join(parts), driver=driver, **options)
+def _open(parts: list[str], driver: str, options: dict[str, Any], environment: dict[str, Any]) -> Any:
+    with warnings.catch_warnings(), rasterio.Env(**environment) if environment else contextlib.nullcontext():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)  # the program has had that warning
+        return rasterio.open("".join(parts), driver=driver, **options)

@@ -13,9 +13,17 @@ _MODULE = "rdkit.Chem.rdFingerprintGenerator"
 
 @reopening.rebuilds(f"{_MODULE}.FingerprintGenerator64")
 def _generator(generator: Any, converter: Converter) -> Call | None:
-    settings = generator.ToJSON()
-    return Call(_make, settings) if _make(settings).GetInfoString() == generator.GetInfoString() else None
+    # The JSON leaves out some options, such as `includeRedundantEnvironments`.
+    saved, options = generator.ToJSON(), generator.GetOptions()
+    switches = {
+        name: value for name in dir(options) if name[0] != "_" and type(value := getattr(options, name)) is bool
+    }
+    is_same = _make(saved, switches).GetInfoString() == generator.GetInfoString()
+    return Call(_make, saved, switches) if is_same else None
 
 
-def _make(settings: str) -> Any:
-    return importlib.import_module(_MODULE).FingerprintGeneratorFromJSON(settings)
+def _make(saved: str, switches: dict[str, bool]) -> Any:
+    generator = importlib.import_module(_MODULE).FingerprintGeneratorFromJSON(saved)
+    for name, value in switches.items():
+        setattr(generator.GetOptions(), name, value)
+    return generator

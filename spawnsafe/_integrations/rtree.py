@@ -6,6 +6,7 @@ Only rtree's functions and those of the saved format are named, so checkpoints g
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 from rtree import index as rtree
@@ -19,15 +20,20 @@ def _index(index: Any, converter: Converter) -> Reduction:
     if reopening.user_pickles(type(index), rtree.Index, converter):
         return NotImplemented
     try:
-        # An index that was opened from files is opened again by pickle. One that created them would empty them.
-        storage = index.properties.storage
-        if storage == rtree.RT_Custom or (storage == rtree.RT_Disk and not index.properties.overwrite):
+        # Pickle opens an index's files again by name. That would empty them if this index has created them.
+        properties = index.properties
+        is_on_disk = properties.storage == rtree.RT_Disk and not properties.overwrite
+        if properties.storage == rtree.RT_Custom or (is_on_disk and _has_files_here(properties)):
             return NotImplemented
         steps = _steps(index)
     except Exception as error:
         raise Unsendable("hidden-state") from error
     converter.note("refilled", index)
     return then(_rebuild.blank, (type(index), (), {}), _rebuild.ignore, steps)
+
+
+def _has_files_here(properties: Any) -> bool:
+    return os.path.exists(f"{properties.filename}.{properties.idx_extension}")
 
 
 def _steps(index: Any) -> list[Call]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import sqlite3
-import types
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,12 @@ from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
 
 _ATTRIBUTES = ("row_factory", "text_factory", "isolation_level")
-_PRAGMAS = ("busy_timeout", "cache_size", "mmap_size", "query_only", "reverse_unordered_selects", "temp_store")
+# The settings that a connection keeps, and its file does not.
+_PRAGMAS = """
+    analysis_limit automatic_index busy_timeout cache_size cell_size_check foreign_keys full_column_names mmap_size
+    query_only read_uncommitted recursive_triggers reverse_unordered_selects short_column_names temp_store threads
+    trusted_schema writable_schema
+""".split()  # noqa: SIM905
 # What a program can add to a connection, and another connection would lack.
 _ADDITIONS = (
     "select name, narg from pragma_function_list where not builtin",
@@ -22,7 +25,6 @@ _ADDITIONS = (
     "select name from pragma_module_list where name not like 'pragma%' and name not like 'json%'",
     "select name from sqlite_temp_master",
 )
-_CALLBACKS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial)
 
 
 @reopening.reopens(sqlite3.Connection, subclasses=True)
@@ -79,9 +81,9 @@ def _is_read_only(connection: sqlite3.Connection) -> bool:
 
 def _has_hidden_state(connection: sqlite3.Connection) -> bool:
     factories = (connection.row_factory, connection.text_factory)
-    callbacks = [
-        part for part in gc.get_referents(connection) if isinstance(part, _CALLBACKS) and part not in factories
-    ]
+    # Beside its callbacks, a connection refers to classes and to its cache of statements.
+    held = (part for part in gc.get_referents(connection) if callable(part) and part not in factories)
+    callbacks = [part for part in held if not isinstance(part, type) and not hasattr(part, "cache_info")]
     with contextlib.closing(sqlite3.connect(":memory:")) as fresh:
         has_additions = any(set(_rows(connection, query)) - set(_rows(fresh, query)) for query in _ADDITIONS)
     return bool(connection.in_transaction or callbacks or has_additions)

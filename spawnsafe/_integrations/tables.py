@@ -11,13 +11,20 @@ from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable
 
 
 @reopening.reopens(tables.File)
-def _file(file: Any, converter: Converter) -> Call | None:
+def _file(file: Any, converter: Converter) -> Call:
+    return Call(_open, *path_and_options(file, converter))
+
+
+def path_and_options(file: Any, converter: Converter) -> tuple[Call, dict[str, Any]]:
     _require_read_only(file)
     if file.params["DRIVER_CORE_IMAGE"] is not None:
-        return None
-    path = reopening.path_of_name(file.filename, converter, kept_open=file.params["DRIVER"] != "H5FD_CORE")
+        raise Unsendable("open-file")
+    is_in_memory = file.params["DRIVER"] == "H5FD_CORE"
+    path = reopening.path_of_name(file.filename, converter, kept_open=not is_in_memory)
+    if is_in_memory:
+        reopening.require_unchanged(path, file.get_file_image)
     options = {name.lower(): value for name, value in file.params.items()}
-    return Call(_open, reopening.same_file(path), {**options, "root_uep": file.root_uep})
+    return reopening.same_file(path), {**options, "root_uep": file.root_uep}
 
 
 def _node(node: Any, converter: Converter) -> Reduction:

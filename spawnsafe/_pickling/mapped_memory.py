@@ -164,7 +164,7 @@ class Mapper:
     def _file(self, path: str, writable: bool) -> Call:
         if (path, writable) not in self._files:
             has_room = len(self._files) < _FILES_BY_DESCRIPTOR and self._for_child
-            if has_room and self._in_use.is_safe_to_open(path):
+            if has_room and open_files.IS_COMPLETE and not self._in_use.is_locked(path):  # only Linux lists locks
                 with open(path, "r+b" if writable else "rb") as file:
                     self._files[path, writable] = _send_descriptor(file.fileno())
             else:

@@ -6,10 +6,10 @@ import contextlib
 import dis
 import functools
 import os
-import re
 import stat
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from spawnsafe import _rebuild
@@ -23,6 +23,8 @@ from spawnsafe._upstream import mp_internals
 # Returns the call that makes the object again, or None to leave the object to pickle.
 Recipe = TypeVar("Recipe", bound=Callable[[Any, Converter], Call | None])
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+# In seconds. The start of a process is counted from the boot, whose time is rounded.
+_CLOCK_ERROR = 2
 
 
 class FileGone(Unsendable):
@@ -113,17 +115,17 @@ def at_position(handle: Any, position: int) -> Any:
     return handle
 
 
-def position_in(stream: Any, open_twin: Callable[[], Any]) -> int:
-    """Return a reader's position. `open_twin` opens the same file in the same way."""
+def position_in(stream: Any, open_second_reader: Callable[[], Any]) -> int:
+    """Return a reader's position. `open_second_reader` reads the same file in the same way, from its start."""
     with contextlib.suppress(OSError):
         return stream.tell()
     # A text file that is being iterated won't tell. Count what is left, find that place, and put it back.
-    with open_twin() as twin:
-        consumed = _characters_left(twin) - _characters_left(stream)
-        twin.seek(0)
+    with open_second_reader() as second_reader:
+        consumed = _characters_left(second_reader) - _characters_left(stream)
+        second_reader.seek(0)
         while consumed:
-            consumed -= len(twin.read(min(consumed, 1 << 20)))
-        return stream.seek(twin.tell())
+            consumed -= len(second_reader.read(min(consumed, 1 << 20)))
+        return stream.seek(second_reader.tell())
 
 
 def _characters_left(stream: Any) -> int:
@@ -169,16 +171,15 @@ def path_of_name(name: Any, converter: Converter, kept_open: bool = True) -> str
 
     `kept_open` says that the library holds the file open, so a file of that name that is not open is another one.
     """
-    name = os.fsdecode(name)
-    path = os.path.realpath(name)
-    candidates = {path, os.path.realpath(os.path.join(mp_internals.original_directory(), name))}
-    if kept_open and open_files.IS_COMPLETE:
-        found = files_in_use(converter).all & {OpenFile(each, gone) for each in candidates for gone in (False, True)}
-    else:
-        found = {OpenFile(each) for each in candidates if os.path.exists(each)}
-    if not found and not os.path.isabs(name):
+    name, in_use = os.fsdecode(name), files_in_use(converter).all
+    path, at_start = os.path.realpath(name), os.path.realpath(os.path.join(mp_internals.original_directory(), name))
+    found = in_use & {OpenFile(each, gone) for each in (path, at_start) for gone in (False, True)}
+    if not (kept_open and open_files.IS_COMPLETE):
+        was_open = {file.path for file in found}
+        found |= {OpenFile(each) for each in {path, at_start} - was_open if os.path.exists(each)}
+    if not os.path.isabs(name) and (not found or path != at_start):  # the program may have been in a third folder
         ending = os.path.normpath(os.path.join(os.sep, name))
-        found = {file for file in files_in_use(converter).all if file.path.endswith(ending)}
+        found |= {file for file in in_use if file.path.endswith(ending)}
     if len(found) > 1:
         raise Unsendable("unknown-file")
     if not found or (file := found.pop()).is_deleted:
@@ -186,29 +187,15 @@ def path_of_name(name: Any, converter: Converter, kept_open: bool = True) -> str
     return file.path
 
 
-def path_by_content(
-    wanted: Hashable, fingerprint: Callable[[str], Hashable], magic: bytes, converter: Converter
-) -> str:
-    """Return the one open file with this fingerprint, for a handle that does not know its file's name.
+def is_older_than_process(path: str) -> bool:
+    """Return whether a file is sure to be as it was when this process read it, whenever that was."""
+    import psutil
 
-    Only files whose first bytes match the pattern `magic` are given to `fingerprint`.
-    """
-
-    def index() -> dict[Hashable, list[str]]:
-        paths: dict[Hashable, list[str]] = {}
-        in_use = files_in_use(converter)
-        for path in (file.path for file in in_use.all if not file.is_deleted and os.path.isfile(file.path)):
-            with contextlib.suppress(Exception):
-                if os.stat(path).st_ino not in in_use.locked_inodes and re.match(magic, _first_bytes(path), re.DOTALL):
-                    paths.setdefault(fingerprint(path), []).append(path)
-        return paths
-
-    matches = converter.once((fingerprint, magic), index).get(wanted, [])
-    if len(matches) != 1:
-        raise Unsendable("unknown-file")
-    return matches[0]
+    status = os.stat(path)
+    return max(status.st_mtime, status.st_ctime) < psutil.Process().create_time() - _CLOCK_ERROR
 
 
-def _first_bytes(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read(16)
+def require_unchanged(path: str, image: Callable[[], bytes]) -> None:
+    """Refuse a file that no longer equals the image of it that a library has read into memory."""
+    if not is_older_than_process(path) and not Path(path).read_bytes().startswith(image()):
+        raise FileGone(path)

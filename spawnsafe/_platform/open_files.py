@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import ctypes
 import functools
+import io
 import mmap
 import os
 import stat
@@ -88,12 +89,12 @@ class OpenFiles:
         numbers = self._descriptors.get(place.file, ())
         return next((n for n in numbers if os.fstat(n).st_ino == place.inode and _is_writable(n)), None)
 
-    def is_safe_to_open(self, path: str) -> bool:
-        """Return whether this process is known to hold no POSIX lock on a file, which any close would drop."""
-        return IS_COMPLETE and os.stat(path).st_ino not in self.locked_inodes
+    def is_locked(self, path: str) -> bool:
+        """Return whether this process is known to hold a POSIX lock on a file, which closing any descriptor drops."""
+        return os.stat(path).st_ino in self._locked_inodes
 
     @functools.cached_property
-    def locked_inodes(self) -> set[int]:
+    def _locked_inodes(self) -> set[int]:
         with contextlib.suppress(OSError):
             locks = (line.split() for line in _lines("/proc/locks") if "POSIX" in line)
             return {int(lock[-3].rpartition(":")[2]) for lock in locks if lock[-4] == str(os.getpid())}
@@ -149,6 +150,33 @@ class OpenFiles:
             elif first in ("Anonymous:", "Swap:") and second != "0":
                 found.append(span)
         return found
+
+
+class _SecondReader(io.RawIOBase):
+    """Reads through someone else's descriptor, and leaves its position alone."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._position = descriptor, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, os.fstat(self._descriptor).st_size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = os.pread(self._descriptor, len(buffer), self._position)  # type: ignore[attr-defined, unused-ignore]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def second_reader(descriptor: int, path: str) -> io.BufferedReader:
+    """Return a reader of an open file, from its start. To open and close the file would drop POSIX locks on it."""
+    return open(path, "rb") if sys.platform == "win32" else io.BufferedReader(_SecondReader(descriptor))
 
 
 def file_of_descriptor(descriptor: int) -> OpenFile | None:

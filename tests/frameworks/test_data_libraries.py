@@ -239,26 +239,22 @@ def test_one_dataset_reaches_the_workers_of_a_rank(programs):
 
 def test_arrow():
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
     table = pa.table({"n": np.arange(100_000), "word": ["fox", "owl"] * 50_000})
-    for name, compression in (("plain.arrow", None), ("packed.arrow", "zstd")):
-        with pa.ipc.new_file(name, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
-            writer.write(table[bool(compression) :])
-    pq.write_table(table, "first.parquet"), pq.write_table(table[5:], "second.parquet")
+    with pa.ipc.new_file("plain.arrow", table.schema) as writer:
+        writer.write(table)
     mapped = pa.memory_map("plain.arrow")
     mapped.seek(2)
-    readers = [pa.ipc.open_file(pa.memory_map("plain.arrow")), pa.ipc.open_file("packed.arrow")]
-    files = [pq.ParquetFile("first.parquet"), pq.ParquetFile("second.parquet", read_dictionary=["word"])]
-    rows = readers[0].read_all()
+    reader = pa.ipc.open_file(pa.memory_map("plain.arrow"))
+    rows = reader.read_all()
     assert check(rows).copied_bytes < 10_000 and kinds(pa.OSFile("out", "w")) == ["written-handle"]
 
-    def use(mapped, readers, files, rows):
-        tables = [*(reader.read_all() for reader in readers), *(file.read() for file in files), rows]
+    def use(mapped, reader, rows):
+        tables = [reader.read_all(), rows]
         return mapped.read(4), [(str(table.schema), table[-2:].to_pylist(), len(table)) for table in tables]
 
     leave_folder()
-    assert_same_in_rank(use, mapped, readers, files, rows[7:])
+    assert_same_in_rank(use, mapped, reader, rows[7:])
 
 
 def test_rasterio():
@@ -313,8 +309,7 @@ def test_onnxruntime(tmp_path, monkeypatch):
         spawnsafe.save({"session": sessions[0]}, io.BytesIO())
     assert [culprit.path for culprit in caught.value.report.culprits] == ["obj['session']"]
     Path("square.onnx").write_bytes(model("other"))
-    with pytest.raises(spawnsafe.PreflightError, match=r"square\.onnx has been replaced"):
-        in_rank(use, sessions)
+    assert kinds(sessions) == ["hidden-state"]
     os.remove("square.onnx")
     assert kinds(sessions) == ["file-gone"]
 
@@ -325,52 +320,45 @@ def test_opencv_algorithms():
     picture = np.random.default_rng(0).integers(0, 256, (24, 24), np.uint8).repeat(5, 0).repeat(5, 1)
     detectors = [
         cv2.ORB_create(20, 1.3, 2, 9, patchSize=15),
-        cv2.SIFT_create(30, 4, sigma=1.2),
-        cv2.SIFT_create(30, enable_precise_upscale=True),
         cv2.FastFeatureDetector_create(40, False),
         cv2.GFTTDetector_create(10, 0.1),
         cv2.MSER_create(3, 20),
     ]
-    matchers = [cv2.BFMatcher(cv2.NORM_HAMMING, crossCheck=True), cv2.BFMatcher_create(cv2.NORM_L1), cv2.BFMatcher()]
     pairs = [cv2.StereoBM_create(16, 7), cv2.StereoSGBM_create(1, 16, 5, P1=8, P2=32)]
     flows = [
         cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM),
         cv2.FarnebackOpticalFlow_create(2, winSize=7),
     ]
 
-    def use(equalizer, detectors, matchers, pairs, flows):
+    def use(equalizer, detectors, pairs, flows):
         moved = np.roll(picture, -3, 1)
         return (
             equalizer.apply(picture),
             [[point.pt for point in detector.detect(picture)] for detector in detectors],
-            [[match.distance for match in matcher.match(picture, moved)] for matcher in matchers],
             [pair.compute(picture, moved) for pair in pairs],
             [flow.calc(picture, moved, None) for flow in flows],
         )
 
-    assert_same_in_rank(use, cv2.createCLAHE(3.0, (2, 3)), detectors, matchers, pairs, flows)
+    assert_same_in_rank(use, cv2.createCLAHE(3.0, (2, 3)), detectors, pairs, flows)
     records = cv2.KeyPoint(1, 2, 3, 4, 5, 6, 7), cv2.DMatch(1, 2, 3, 0.5)
     of_point = operator.attrgetter("pt", "size", "angle", "response", "octave", "class_id")
     of_match = operator.attrgetter("queryIdx", "trainIdx", "imgIdx", "distance")
     assert_same_in_rank(lambda point, match: (of_point(point), of_match(match)), *records)
-    matchers[0].add([picture])
-    assert kinds(matchers[0], cv2.createBackgroundSubtractorMOG2()) == ["hidden-state", "unpicklable"]
+    assert kinds(cv2.SIFT_create(), cv2.BFMatcher(), cv2.createBackgroundSubtractorMOG2()) == ["unpicklable"] * 3
 
 
-def test_opencv_video():
+def test_opencv_video_needs_per_process():
     import cv2
 
-    for name, frames in (("short.avi", 4), ("long.avi", 6)):
-        writer = cv2.VideoWriter(name, cv2.VideoWriter_fourcc(*"MJPG"), 5, (32, 32))
-        for frame in range(frames):
-            writer.write(np.full((32, 32, 3), 10 * frame + frames, np.uint8))
-        writer.release()
-    videos = [cv2.VideoCapture("short.avi"), cv2.VideoCapture("long.avi")]
-    videos[1].read()
-    assert_same_in_rank(lambda videos: [video.read() for video in videos], videos)
-    Path("twin.avi").write_bytes(Path("short.avi").read_bytes())
-    assert kinds(cv2.VideoCapture("twin.avi")) == ["unknown-file"]
-    assert_same_in_rank(lambda video: video.read(), spawnsafe.per_process(lambda: cv2.VideoCapture("twin.avi")))
+    writer = cv2.VideoWriter("clip.avi", cv2.VideoWriter_fourcc(*"MJPG"), 5, (32, 32))
+    writer.write(np.full((32, 32, 3), 10, np.uint8)), writer.release()
+
+    def packets():
+        return cv2.VideoCapture("clip.avi", cv2.CAP_FFMPEG, [cv2.CAP_PROP_FORMAT, -1])
+
+    (culprit,) = check(packets()).culprits
+    assert "per_process" in culprit.fix
+    assert_same_in_rank(lambda video: video.read(), spawnsafe.per_process(packets))
 
 
 def test_rtree():
@@ -453,17 +441,12 @@ def test_pysam():
     import pysam
 
     Path("genome.fa").write_text(">one\nACGTTGCA\n")
-    with pysam.AlignmentFile("reads.bam", "wb", header={"SQ": [{"SN": "one", "LN": 8}]}) as written:
-        for n in range(3):
-            written.write(
-                pysam.AlignedSegment.fromstring(f"r{n}\t0\tone\t{n + 1}\t9\t2M\t*\t0\t0\tAC\t*", written.header)
-            )
-        assert kinds(written) == ["written-handle"]
-    pysam.index("reads.bam")
-    genome, reads = pysam.FastaFile("genome.fa"), pysam.AlignmentFile("reads.bam")
-    next(reads)
+    pysam.AlignmentFile("reads.bam", "wb", header={"SQ": [{"SN": "one", "LN": 8}]}).close()
+    (culprit,) = check(pysam.AlignmentFile("reads.bam", format_options=[b"filter=mapq>=30"])).culprits
+    assert "per_process" in culprit.fix
+    genome = pysam.FastaFile("genome.fa")
     leave_folder()
-    assert_same_in_rank(lambda g, r: (g.fetch("one", 2, 6), next(r).query_name, r.count("one", 0, 2)), genome, reads)
+    assert_same_in_rank(lambda genome: genome.fetch("one", 2, 6), genome)
 
 
 def test_fasttext():
@@ -492,10 +475,189 @@ def test_rdkit():
 
     generators = [
         make.GetMorganGenerator(3, fpSize=128, atomInvariantsGenerator=make.GetMorganFeatureAtomInvGen()),
-        make.GetMorganGenerator(includeChirality=True),
+        make.GetMorganGenerator(includeChirality=True, includeRedundantEnvironments=True),
         make.GetRDKitFPGenerator(maxPath=4),
         make.GetAtomPairGenerator(),
         make.GetTopologicalTorsionGenerator(),
     ]
     molecule = Chem.MolFromSmiles("C[C@H](N)c1ccccc1O")
     assert_same_in_rank(lambda each: [one.GetFingerprintAsNumPy(molecule) for one in each], generators)
+
+
+def test_h5py_keeps_the_options_of_files_and_datasets():
+    import h5py
+
+    os.mkdir("sources")
+    with h5py.File("sources/part.h5", "w") as part:
+        part["x"] = [1, 2, 3]
+    np.int64([4, 5]).tofile("sources/raw")
+    with h5py.File("whole.h5", "w", fs_strategy="page") as written:
+        layout = h5py.VirtualLayout((3,), "i8")
+        layout[:] = h5py.VirtualSource("part.h5", "x", shape=(3,))
+        written.create_virtual_dataset("virtual", layout)
+        written.create_dataset("external", (2,), "i8", external=[("raw", 0, 16)])
+        written.create_dataset("chunked", data=[6, 7], chunks=(1,))
+    file, access = h5py.File("whole.h5", page_buf_size=1 << 16), h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+    access.set_virtual_prefix(b"sources"), access.set_efile_prefix(b"sources"), access.set_chunk_cache(17, 999, 0.5)
+    datasets = [h5py.Dataset(h5py.h5d.open(file.id, name, access)) for name in (b"virtual", b"external", b"chunked")]
+
+    def use(file, datasets):
+        caches = file.id.get_access_plist().get_page_buffer_size(), datasets[2].id.get_access_plist().get_chunk_cache()
+        return [dataset[:].tolist() for dataset in datasets], caches
+
+    assert in_rank(use, file, datasets) == ([[1, 2, 3], [4, 5], [6, 7]], ((1 << 16, 0, 0), (17, 999, 0.5)))
+
+
+def test_file_that_was_read_into_memory_and_then_changed_is_a_culprit():
+    import h5py
+    import tables
+
+    def write(name, value):
+        with h5py.File("draft.h5", "w") as written:
+            written["x"] = [value]
+        os.replace("draft.h5", name)
+
+    write("one.h5", 1), write("other.h5", 1)
+    with h5py.File("one.h5", driver="core") as one, tables.open_file("other.h5", driver="H5FD_CORE") as other:
+        assert kinds(one, other) == []
+        write("one.h5", 2), write("other.h5", 2)
+        assert kinds(one, other) == ["file-gone"] * 2
+
+
+def test_hdf_store_keeps_its_options():
+    import pandas
+
+    for key, label in (("train", 1), ("second/train", 2)):
+        pandas.DataFrame({"label": [label]}).to_hdf("frames.h5", key=key)
+    with pandas.HDFStore("frames.h5", "r", root_uep="/second") as store:
+        assert in_rank(lambda store: int(store["train"].label[0]), store) == 2
+
+
+def test_arrow_readers_whose_file_or_options_are_unknown_are_culprits():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"a": [1], "b": [2]})
+    pq.write_table(table, "table.parquet")
+    with pa.ipc.new_file("table.arrow", table.schema) as writer:
+        writer.write(table)
+    narrow = pa.ipc.open_file(pa.memory_map("table.arrow"), options=pa.ipc.IpcReadOptions(included_fields=[1]))
+    checked = pq.ParquetFile("table.parquet", page_checksum_verification=True)
+    culprits = check(narrow, pa.ipc.open_file(pa.OSFile("table.arrow")), checked).culprits
+    assert [(each.path, "per_process" in each.fix) for each in culprits] == [(f"args[{n}]", True) for n in range(3)]
+    assert (
+        in_rank(lambda file: file.read().num_rows, spawnsafe.per_process(lambda: pq.ParquetFile("table.parquet"))) == 1
+    )
+
+
+def test_arrow_buffer_in_shared_memory_stays_shared():
+    import multiprocessing
+
+    import pyarrow as pa
+
+    def work(rank, shared, array):
+        shared[0] = 7
+        return array[0].as_py()
+
+    shared = multiprocessing.RawArray("q", 1)
+    array = pa.Array.from_buffers(pa.int64(), 1, [None, pa.py_buffer(shared)])
+    assert spawnsafe.run(work, (shared, array), inherit=True, warm=True) == [7]
+
+
+@pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
+def test_rasterio_reader_that_would_open_differently_is_a_culprit():
+    import rasterio
+
+    shape = {"width": 2, "height": 2, "count": 1, "dtype": "uint8", "transform": rasterio.Affine(2, 0, 0, 0, -2, 0)}
+    for name, driver in (("scene.tif", "GTiff"), ("picture.png", "PNG"), ("draft.png", "PNG")):
+        with rasterio.open(name, "w", driver=driver, **shape) as written:
+            written.write(np.ones((2, 2), "uint8"), 1)
+    Path("scene.tfw").write_text("5\n0\n0\n-5\n100\n100\n")
+    with rasterio.Env(GDAL_GEOREF_SOURCES="WORLDFILE"):
+        scene = rasterio.open("scene.tif")
+        assert in_rank(lambda scene: scene.transform.a, scene) == 5
+    picture = rasterio.open("picture.png")
+    os.replace("draft.png", "picture.png")
+    assert kinds(scene, picture) == ["hidden-state", "file-gone"]
+
+
+def test_relative_name_from_a_third_folder_is_not_guessed(tmp_path):
+    import soundfile
+
+    sounds = []
+    for folder in ("first", "second"):
+        (tmp_path / folder).mkdir(), os.chdir(tmp_path / folder)
+        soundfile.write("tone.wav", [0.0], 8000)
+        sounds.append(soundfile.SoundFile("tone.wav"))
+    assert kinds(sounds[0]) == ["unknown-file"]
+
+
+def scaling_model(factor):
+    import onnx.parser
+
+    graph = f"scale (float[N] x) => (float[N] y) <float[1] w = {{{factor}.0}}> {{ y = Mul(x, w) }}"
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}').SerializeToString()
+
+
+def test_onnx_session_that_would_compute_something_else_is_a_culprit():
+    import onnxruntime
+
+    Path("scale.onnx").write_bytes(scaling_model(1))
+    options, weight = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([50]))
+    options.add_initializer("w", weight)
+    overridden, plain = (
+        onnxruntime.InferenceSession(scaling_model(1), options),
+        onnxruntime.InferenceSession("scale.onnx"),
+    )
+    assert kinds(plain) == []
+    Path("scale.onnx").write_bytes(scaling_model(2))
+    assert kinds(overridden, plain, options) == ["hidden-state", "hidden-state", "unpicklable"]
+
+
+def test_fasta_file_with_another_index_is_a_culprit():
+    import pysam
+
+    Path("genome.fa").write_text(">one\nACGT\n>two\nTTTT\n")
+    pysam.faidx("genome.fa")
+    Path("short.fai").write_text(Path("genome.fa.fai").read_text().splitlines(keepends=True)[0])
+    assert kinds(pysam.FastaFile("genome.fa", filepath_index="short.fai")) == ["hidden-state"]
+
+
+def test_faiss_keeps_the_settings_that_its_format_leaves_out():
+    import faiss
+
+    index, rotation = faiss.index_binary_factory(64, "IDMap,BIVF2_HNSW4"), faiss.OPQMatrix(8, 2)
+    inner = faiss.downcast_IndexBinary(index.index)
+    inner.max_codes, inner.use_heap, inner.cp.niter = 17, False, 3
+    faiss.downcast_IndexBinary(inner.quantizer).hnsw.check_relative_distance = False
+
+    def use(index):
+        inner = faiss.downcast_IndexBinary(index.index)
+        graph = faiss.downcast_IndexBinary(inner.quantizer).hnsw
+        return inner.max_codes, inner.use_heap, inner.cp.niter, graph.check_relative_distance
+
+    assert in_rank(use, index) == (17, False, 3, False)
+    assert kinds(rotation) == ["hidden-state"]  # it would load as a plain LinearTransform, which can't be trained
+
+
+def test_rtree_from_files_in_another_folder():
+    from rtree import index
+
+    written = index.Index("tiles")
+    written.insert(4, (0, 0, 1, 1)), written.close()
+    tiles = index.Index("tiles")
+    leave_folder()
+    assert in_rank(lambda tiles: list(tiles.intersection((0, 0, 1, 1))), tiles) == [4]
+
+
+def test_lmdb_that_is_written_to_while_the_rank_starts_is_refused():
+    import lmdb
+
+    class Writes:
+        def __reduce__(self):
+            return exec, ("import lmdb\nwith lmdb.open('store') as e, e.begin(write=True) as t: t.put(b'a', b'b')", {})
+
+    write_lmdb("store")
+    transaction = lmdb.open("store", readonly=True).begin()
+    with pytest.raises(spawnsafe.PreflightError, match="written to since"):
+        spawnsafe.spawn(print, (Writes(), transaction), fork="never", warm=True)

@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import mmap
+import operator
 import os
 import sqlite3
 import sys
@@ -144,6 +145,28 @@ def test_compressed_readers_go_on_where_they_were():
     assert [next(reader) for reader in readers] == expected
 
 
+def test_compressed_reader_that_began_in_the_middle_of_its_file_is_a_culprit():
+    first = gzip.compress(b"first")
+    Path("both.gz").write_bytes(first + gzip.compress(b"second"))
+    with open("both.gz", "rb") as file:
+        file.seek(len(first))
+        reader = gzip.GzipFile(fileobj=file)
+        assert kinds(reader) == ["hidden-state"] and reader.read() == b"second"
+
+
+@pytest.mark.linux
+def test_sending_a_reader_keeps_the_lock_on_its_file():
+    import fcntl
+
+    Path("lines").write_text("a\nb\n"), Path("lines.gz").write_bytes(gzip.compress(b"a\nb\n"))
+    with open("lines") as plain, gzip.open("lines.gz", "rt") as packed:
+        for reader in (plain, packed):
+            fcntl.lockf(reader, fcntl.LOCK_SH), next(reader)
+        assert kinds(plain, packed) == []
+        locks = Path("/proc/locks").read_text()
+        assert [f":{os.fstat(reader.fileno()).st_ino} " in locks for reader in (plain, packed)] == [True, True]
+
+
 def test_archives_and_layered_or_closed_readers():
     Path("lines.gz").write_bytes(gzip.compress(b"first\nsecond\n"))
     with zipfile.ZipFile("all.zip", "w") as zipped, tarfile.open("all.tgz", "w:gz") as tarred:
@@ -193,7 +216,7 @@ def test_read_only_database_keeps_its_settings(monkeypatch):
     typed = database(detect_types=sqlite3.PARSE_DECLTYPES)
     database("odd %#.db", ":memory:").close()
     guarded = sqlite3.connect("odd %#.db")
-    guarded.execute("pragma query_only = 1")
+    guarded.executescript("pragma query_only = 1; pragma foreign_keys = 1")
     typed.row_factory, guarded.text_factory = lambda cursor, row: list(row), bytes
     database("more.db").close()
     typed.execute("attach 'file:more.db?mode=ro' as more")
@@ -203,6 +226,7 @@ def test_read_only_database_keeps_its_settings(monkeypatch):
     def read(typed, cursor, guarded):
         with pytest.raises(sqlite3.OperationalError, match="readonly"):
             typed.execute("delete from labels")
+        assert guarded.execute("pragma foreign_keys").fetchone() == (1,)
         rows = [source.execute("select name from labels").fetchone() for source in (typed, cursor, guarded)]
         return rows, cursor.connection is typed, typed.execute("select count(*) from more.labels").fetchone()
 
@@ -215,9 +239,11 @@ def test_database_with_more_than_its_file_stays_a_culprit():
     with_function.create_function("lower", 1, len)
     with_collation.create_collation("backwards", lambda a, b: 0)
     with_table.execute("create temp table scratch (x)")
-    traced.set_trace_callback(lambda statement: None)
+    traced.set_trace_callback(operator.methodcaller("strip"))
+    case_sensitive = database()
+    case_sensitive.execute("pragma case_sensitive_like = 1")
     half_read = database().execute("select * from labels")
-    assert kinds(with_function, with_collation, with_table, half_read) == ["hidden-state"] * 4
+    assert kinds(with_function, with_collation, with_table, case_sensitive, half_read) == ["hidden-state"] * 5
     assert kinds(database(address="{}", name="writable.db"), sqlite3.connect(":memory:")) == ["connection"] * 2
     assert kinds(traced) == ["hidden-state"] or sys.version_info < (3, 11)
 

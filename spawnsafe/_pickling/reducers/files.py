@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import os
 import sys
@@ -13,6 +12,7 @@ from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
+from spawnsafe._platform import open_files
 from spawnsafe._upstream import python_internals
 
 _STREAMS = ("stdin", "stdout", "stderr")
@@ -55,8 +55,13 @@ def _file(file: Any, converter: Converter) -> Reduction:
     if file is not buffered:
         options.update(encoding=file.encoding, errors=file.errors, newline=python_internals.newline_argument(file))
         options.update(buffering=1 if file.line_buffering else -1)
-    offset = reopening.position_in(file, functools.partial(open, path, **options)) if file.readable() else None
+    offset = reopening.position_in(file, lambda: _second_reader(file, path)) if file.readable() else None
     return _rebuild.file, (path, mode, offset, options)
+
+
+def _second_reader(file: io.TextIOWrapper, path: str) -> io.TextIOWrapper:
+    newline = python_internals.newline_argument(file)
+    return io.TextIOWrapper(open_files.second_reader(file.fileno(), path), file.encoding, file.errors, newline)
 
 
 def _is_null_device(raw: io.FileIO) -> bool:

@@ -77,7 +77,9 @@ def _check_device_storage(storage: Any, converter: Converter) -> None:
 
 def _shared_by_others(storage: Any, converter: Converter) -> Call | None:
     """Return what loads as a CPU storage's memory, if that is shared and torch's reducer would not keep it so."""
-    if not converter.start.has_parents_state or (storage.is_shared() and not storage.filename):
+    if not converter.start.has_parents_state or storage.resizable():  # that is memory which torch has allocated
+        return None
+    if storage.is_shared() and not storage.filename:
         return None
     return mapped_memory.shared_buffer(storage.data_ptr(), storage.nbytes(), converter)
 
