@@ -196,7 +196,7 @@ def test_subclasses_keep_their_class_and_attributes():
     Path("train.gz").write_bytes(gzip.compress(b"line"))
     with open("train.gz", "rb") as file:
         parts = (Lines("train"), numbers().view(Tokens), Blob(file.fileno(), 0, access=mmap.ACCESS_READ))
-    assert check(*parts).copied_bytes < 10_000
+    assert spawnsafe.check(print, parts, load=False, inherit=False).copied_bytes < 10_000
 
     def use(lines, tokens, blob):
         return [type(part).__name__ for part in (lines, tokens, blob)], lines.split, lines.read(), tokens[1, 0], blob[0]
