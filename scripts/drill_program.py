@@ -211,9 +211,8 @@ def sends_3000_tensors(spawn: Spawn, drill: Drill) -> None:
 
 
 def sends_128_megabytes(spawn: Spawn, drill: Drill) -> None:
-    strike()
     try:
-        spawn(fails_if, (torch.ones(32 << 20),), nprocs=RANKS)
+        launches(spawn, drill, torch.ones(32 << 20))
     finally:  # this /dev/shm can't be seen from outside
         Path("shm-listing").write_text(" ".join(os.listdir(SHARED_MEMORY)))
 

@@ -84,7 +84,7 @@ DRILLS = [
     Drill("dies-in-import-10-mb", "ImportError: only in a rank", parent="breaks_the_import_with_10_megabytes"),
     Drill("starting-thread-ends", "", "finishes", "finishes", "launches_from_a_thread", must_finish=True),
     Drill("3000-tensors", "", "finishes", "finishes", "sends_3000_tensors", must_finish=True),
-    Drill("small-dev-shm", r"(?s)/dev/shm.*args\[0\]", parent="sends_128_megabytes", shared_memory="64m"),
+    Drill("small-dev-shm", "", "finishes", "finishes", "sends_128_megabytes", must_finish=True, shared_memory="64m"),
     Drill("repeated-launches", parent="launches_repeatedly", must_finish=True),
 ]
 BY_NAME = {drill.name: drill for drill in DRILLS}

@@ -46,11 +46,11 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: 8  # GPUs on each node
-          volumeMounts:
+          volumeMounts:  # for NCCL; spawnsafe's tensors and batches take no room here
             - name: shared-memory
               mountPath: /dev/shm
       volumes:
         - name: shared-memory
           emptyDir:
             medium: Memory
-            sizeLimit: 8Gi
+            sizeLimit: 1Gi

@@ -41,11 +41,3 @@ spec:
           resources:
             limits:
               google.com/tpu: 4  # slice: all the chips of one host
-          volumeMounts:
-            - name: shared-memory
-              mountPath: /dev/shm
-      volumes:
-        - name: shared-memory
-          emptyDir:
-            medium: Memory
-            sizeLimit: 16Gi

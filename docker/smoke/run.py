@@ -89,10 +89,8 @@ def sigterm_ends_all_ranks() -> None:
                 os.killpg(tini.pid, signal.SIGKILL)
 
 
-def a_large_model_is_told_about_shm_size() -> None:
-    output = output_of("python", HERE / "large_model.py", succeeds=False)
-    expect(output, "docker run --shm-size=")
-    expect(output, "entered\n", times=0)
+def large_models_and_batches_need_no_shm_size() -> None:
+    expect(output_of("python", HERE / "large_model.py"), "the ranks shared the model and read 4 batches")
 
 
 def the_example_trains() -> None:
@@ -118,7 +116,7 @@ CHECKS = [
     a_lambda_trains_under_torchs_spawn,
     the_same_script_fails_without_the_opt_in,
     sigterm_ends_all_ranks,
-    a_large_model_is_told_about_shm_size,
+    large_models_and_batches_need_no_shm_size,
     the_example_trains,
     *{"cpu": [], "cuda": [torch_is_built_for_cuda], "tpu": [libtpu_is_installed, a_closure_runs_under_xmp_spawn]}[KIND],
 ]

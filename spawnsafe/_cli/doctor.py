@@ -20,6 +20,7 @@ from spawnsafe._platform import system
 from spawnsafe._report import text
 
 HOOK_FIX = "Install spawnsafe with pip into this environment; a copy on PYTHONPATH or from --target has no hook."
+_SHARED_MEMORY_FIX = "spawnsafe needs no more. NCCL and loaders without get_context() may: docker run --shm-size=8g"
 _ENOUGH_SHARED_MEMORY = 10**9
 _ENOUGH_DESCRIPTORS = 4096
 _OLDEST_TORCH = (2, 4)
@@ -91,10 +92,12 @@ def _limits() -> Iterator[Line]:
     if system.SHARED_MEMORY_FOLDER:
         usage = shutil.disk_usage(system.SHARED_MEMORY_FOLDER)
         tight = 0 < usage.total and usage.free < _ENOUGH_SHARED_MEMORY  # noqa: SIM300
-        fix = "Tensor arguments and DataLoader batches live here: docker run --shm-size=8g" if tight else ""
+        fix = _SHARED_MEMORY_FIX if tight else ""
         yield Line(system.SHARED_MEMORY_FOLDER, f"{text.size(usage.free)} free of {text.size(usage.total)}", fix)
     limit = system.descriptor_limit()
-    fix = "Each shared tensor holds one: ulimit -n 65536" if limit < _ENOUGH_DESCRIPTORS else ""
+    fix = (
+        "Loaders without get_context() hold one for each tensor: ulimit -n 65536" if limit < _ENOUGH_DESCRIPTORS else ""
+    )
     yield Line("open files", "no limit" if limit == sys.maxsize else f"up to {limit:,}", fix)
 
 

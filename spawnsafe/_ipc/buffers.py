@@ -102,3 +102,10 @@ def borrow(fd: int) -> memoryview:
         memory = anonymous_memory.map_whole(fd, _Borrowed)
     _returnable.add(id(memory))
     return memoryview(memory)[_START:]
+
+
+def read(fd: int, size: int) -> bytearray:
+    """Copy a buffer that was lent to this process, and hand it back. For a small one, that is faster than a map."""
+    os.preadv(fd, [contents := bytearray(size)], _START)
+    os.pwrite(fd, b"\0", 0)
+    return contents

@@ -17,11 +17,11 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 from spawnsafe._ipc import buffers, shared_memory
 from spawnsafe._pickling import load
-from spawnsafe._pickling.converter import Call, Reduction
+from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.message_tensors import MessageTensors, View, used_parts
 from spawnsafe._platform import anonymous_memory
 from spawnsafe._upstream import torch_internals
@@ -30,74 +30,69 @@ from spawnsafe._upstream import torch_internals
 _LARGE = 1 << 20
 _MOST_LARGE = 16
 # A pipe takes 4,096 bytes in one piece. A longer write leaves the reader waiting for ever if the writer is killed.
-LONGEST_IN_PIPE = 3900
+LONGEST_WRITE = 4000
 # What a sender keeps for reuse: this many bytes, or in a DataLoader's worker this many batches if that is more.
 _SPARE_BYTES, _SPARE_BATCHES = 1 << 27, 6
 _NOT_A_PICKLE = b"\0"
 
 
-class Packed:
-    """A message that is ready to be written. Its contents are a pickle, and then the bytes of the small storages."""
+class Packed(NamedTuple):
+    """A message that is ready to be written: bytes for the pipe, and the buffers whose descriptors go before them."""
+
+    data: bytes
+    lent: Sequence[buffers.Buffer] = ()
+
+
+class Contents:
+    """A message's table of storages, its pickle, and the bytes of its small storages, in that order."""
 
     def __init__(self, body: memoryview, tensors: MessageTensors, shares: bool, has_link: bool) -> None:
-        self.lent: list[buffers.Buffer] = []
-        self._tensors, self._has_link = tensors, has_link
+        self._body, self._tensors, self._has_link = body, tensors, has_link
         self._parts: list[tuple[int, int]] = []  # by address and length
+        self._lent: list[buffers.Buffer] = []
         if shares:
             shared_memory.share_for_message([storage for storage, _ in tensors.storages.values()])
         table = [self._place(storage, views, shares) for storage, views in tensors.storages.values()]
-        is_plain = all(type(entry[1]) is int or entry[1] is None for entry in table)
+        is_plain = all(place is None or type(place) is int for _, place, _ in table)
         self._table = pickle.dumps(table) if is_plain else bytes(ForkingPickler.dumps(table))
-        self._body = body
-        self.size = len(self._table) + len(body) + sum(length for _, length in self._parts)
 
-    def _place(self, storage: Any, views: list[View], shares: bool) -> tuple[int, Any, list[tuple[Any, ...]]]:
-        """Return a storage's size, where the reader finds it, and its views."""
+    def _place(self, storage: Any, views: list[View], shares: bool) -> tuple[int, Any, list[View]]:
+        """Return a storage's size, its place and its views. The place is itself, a buffer's number, or None."""
         size, address = storage.nbytes(), storage.data_ptr()
-        place: Any = None  # after the pickle
         if size and (shares or storage.is_shared()):
-            place = storage
-        elif self._can_lend(size) and (buffer := buffers.pool().lend_at(address)):
-            place = self._add(buffer)
-        else:
-            parts, moved = used_parts(size, views)
-            used = sum(length for _, length in parts)
-            if used >= _LARGE and (not self._has_link or _is_cheaper_to_share(storage, views, used)):
-                shared_memory.share_for_message([storage])
-                place = storage
-            else:
-                size, views, parts = used, moved, [(address + start, length) for start, length in parts]
-                if self._can_lend(size):
-                    place = self._add(_filled(size, parts))
-                else:
-                    self._parts += parts
-        return size, place, list(map(tuple, views))
+            return size, storage, views
+        if self._can_lend(size) and (buffer := buffers.pool().lend_at(address)):
+            return size, self._add(buffer), views
+        used, parts, moved = used_parts(address, size, views)
+        if used >= _LARGE and (not self._has_link or _is_cheaper_to_share(storage, views, used)):
+            shared_memory.share_for_message([storage])
+            return size, storage, views
+        if self._can_lend(used):
+            return used, self._add(_filled(used, parts)), moved
+        self._parts += parts
+        return used, None, moved
 
     def _can_lend(self, size: int) -> bool:
-        return self._has_link and size >= _LARGE and len(self.lent) < _MOST_LARGE
+        return size >= _LARGE and self._has_link and len(self._lent) < _MOST_LARGE
 
     def _add(self, buffer: buffers.Buffer) -> int:
-        self.lent.append(buffer)
-        return len(self.lent) - 1
+        self._lent.append(buffer)
+        return len(self._lent) - 1
 
-    def for_pipe(self) -> Reduction:
-        data = b"".join(ctypes.string_at(*part) for part in self._parts)
-        return _unpack, (len(self._table), len(self._body), bytearray().join((self._table, self._body, data)))
-
-    def for_link(self, is_batch: bool) -> tuple[int, ...]:
-        """Put the contents in a buffer too, the last of those lent. The result still needs their descriptors."""
-        self.lent.append(_filled(self.size, self._parts, self._table, self._body))
-        size = sum(buffer.size for buffer in self.lent)
-        buffers.pool().trim(max(_SPARE_BYTES, _SPARE_BATCHES * size * is_batch))
-        return len(self._table), len(self._body), len(self.lent)
-
-    def fits_pipe(self) -> bool:
-        return not self.lent and self.size <= LONGEST_IN_PIPE
+    def pack(self, is_batch: bool) -> Packed:
+        sizes = len(self._table), len(self._body)
+        size = sum(sizes) + sum(length for _, length in self._parts)
+        if not self._has_link or (size <= LONGEST_WRITE - 200 and not self._lent):
+            data = bytearray().join([self._table, self._body, *(ctypes.string_at(*part) for part in self._parts)])
+            return Packed(pickle.dumps(Call(_unpack, *sizes, data), 5))
+        self._add(_filled(size, self._parts, self._table, self._body))
+        buffers.pool().trim(max(_SPARE_BYTES, is_batch * _SPARE_BATCHES * sum(buffer.size for buffer in self._lent)))
+        return Packed(_NOT_A_PICKLE + pickle.dumps((os.urandom(8), len(self._lent), size, *sizes)), self._lent)
 
 
 def _is_cheaper_to_share(storage: Any, views: list[View], used: int) -> bool:
     """True if thin slices of one storage are sent again and again, such as columns. Their strides span it all."""
-    if used < 16 * sum(math.prod(view.shape) * view.dtype.itemsize for view in views):
+    if used < 16 * sum(math.prod(shape) * dtype.itemsize for _, dtype, _, shape, _ in views):
         return False
     was_sliced, vars(storage)["spawnsafe_sliced"] = "spawnsafe_sliced" in vars(storage), True
     return was_sliced
@@ -120,15 +115,25 @@ def _unpack(table_size: int, body_size: int, contents: Any, large: Sequence[memo
     address = anonymous_memory.address_of(contents) + table_size + body_size
     if table := pickle.loads(contents[:table_size]):
         import torch
+
+        cpu = torch.device("cpu")
     for size, place, views in table:
+        if place is None and len(views) == 1:  # most tensors are the whole of their storage, and take one call
+            number, dtype, offset, shape, strides = views[0]
+            if offset == 0 and size == math.prod(shape) * dtype.itemsize:
+                tensors[number] = tensor = torch.empty_strided(shape, strides, dtype=dtype, device=cpu)
+                if tensor.is_contiguous():
+                    ctypes.memmove(tensor.data_ptr(), address, size)
+                    address += size
+                    continue
         if place is None:
-            storage = torch.UntypedStorage(size, device="cpu")
+            storage = torch.UntypedStorage(size, device=cpu)
             ctypes.memmove(storage.data_ptr(), address, size)
             address += size
         else:
             storage = _storage_over(large[place][:size]) if type(place) is int else place
         for number, dtype, *layout in views:
-            tensors[number] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+            tensors[number] = torch.empty(0, dtype=dtype, device=cpu).set_(storage, *layout)
     with load.attaching([tensors[number] for number in range(len(tensors))]):
         return pickle.loads(contents[table_size : table_size + body_size])
 
@@ -138,11 +143,12 @@ def _storage_over(memory: memoryview) -> Any:
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
-def _unpack_lent(fds: list[int], table_size: int, body_size: int, count: int) -> Any:
+def _unpack_lent(fds: list[int], count: int, size: int, table_size: int, body_size: int) -> Any:
     try:
         if len(fds) < count:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        *large, contents = map(buffers.borrow, fds)
+        large = list(map(buffers.borrow, fds[:-1]))
+        contents = buffers.read(fds[-1], size) if size < _LARGE else buffers.borrow(fds[-1])
     finally:
         for fd in fds:
             os.close(fd)
@@ -150,39 +156,48 @@ def _unpack_lent(fds: list[int], table_size: int, body_size: int, count: int) ->
 
 
 class Link:
-    """Sockets beside a queue's pipe, for the descriptors of buffers. The pipe has only a label for each such message.
+    """Joins a queue's pipe to a second one, which carries the descriptors of its messages' buffers.
 
     The queue's locks are held while either is used, so both have the messages in the same order.
     """
 
-    def __init__(self, reader: Any, writer: Any, ends: tuple[Any, ...]) -> None:
-        self._receiving, self._sending = ends
-        self._next = threading.local()
+    def __init__(self, reader: Any, writer: Any, descriptors: anonymous_memory.DescriptorPipe) -> None:
+        self.descriptors = descriptors
+        self._reader, self._writer, self._next = weakref.ref(reader), weakref.ref(writer), threading.local()
         # Pools use the pipe's ends directly. Each must still be closed as soon as it is dropped.
-        reader.recv = functools.partial(self._receive, weakref.ref(reader))
-        reader.recv_bytes = functools.partial(self._read, weakref.ref(reader))
-        writer.send_bytes = functools.partial(self._write, weakref.ref(writer))
+        reader.poll, reader.recv, reader.recv_bytes = self._poll, self._receive, self._read
+        writer.send_bytes = self._write_staged
 
-    def stage(self, lent: list[buffers.Buffer], sizes: tuple[int, ...]) -> None:
-        """Name the message that this thread's next write stands for. multiprocessing hands on nothing but bytes."""
-        self._next.message = lent, sizes
+    def has_room(self) -> bool:
+        """True if writing a message that fits the pipe would not block."""
+        return anonymous_memory.is_writable(self._writer()) and self.descriptors.has_room()
 
-    def _write(self, writer: Any, data: Any) -> None:
-        if staged := vars(self._next).pop("message", None):
-            label = os.urandom(8)
-            anonymous_memory.send(self._sending, label, [buffer.fd for buffer in staged[0]])
-            data = _NOT_A_PICKLE + pickle.dumps((label, staged[1]))
-        type(writer()).send_bytes(writer(), data)
+    def write(self, packed: Packed) -> None:
+        if packed.lent:
+            self.descriptors.send(packed.data, [buffer.fd for buffer in packed.lent])
+        writer: Any = self._writer()
+        type(writer).send_bytes(writer, packed.data)
 
-    def _read(self, reader: Any) -> bytes:
-        data = type(reader()).recv_bytes(reader())
+    def stage(self, packed: Packed) -> None:
+        """Replace this thread's next write. multiprocessing hands on nothing but bytes from pickling to writing."""
+        self._next.packed = packed
+
+    def _write_staged(self, data: bytes) -> None:
+        self.write(vars(self._next).pop("packed", None) or Packed(data))
+
+    def _poll(self, timeout: float | None = 0.0) -> bool:
+        return anonymous_memory.is_readable(self._reader(), timeout)
+
+    def _read(self) -> bytes:
+        reader: Any = self._reader()
+        data = type(reader).recv_bytes(reader)
         if not data.startswith(_NOT_A_PICKLE):
             return data
-        label, sizes = pickle.loads(data[1:])
-        return pickle.dumps(Call(_unpack_lent, anonymous_memory.receive(self._receiving, label), *sizes))
+        fds = self.descriptors.receive(data)
+        return pickle.dumps(Call(_unpack_lent, fds, *pickle.loads(data[1:])[1:]))
 
-    def _receive(self, reader: Any) -> Any:
-        return pickle.loads(self._read(reader))
+    def _receive(self) -> Any:
+        return pickle.loads(self._read())
 
 
 @functools.cache

@@ -8,15 +8,16 @@ import os
 import pickle
 import sys
 import weakref
-from multiprocessing import connection, queues
+from multiprocessing import queues
 from typing import Any
 
 from spawnsafe._ipc import transport
+from spawnsafe._ipc.transport import Packed
 from spawnsafe._parent import multiprocessing_patches
 from spawnsafe._pickling.converter import Reduction
 from spawnsafe._pickling.message_tensors import MessageTensors
 from spawnsafe._pickling.reducers.processes import sent_connections
-from spawnsafe._platform import anonymous_memory, system
+from spawnsafe._platform import anonymous_memory
 from spawnsafe._project import main_script
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
@@ -30,25 +31,17 @@ class _Message:
         self._is_from_child = queue is not None and queue._maker not in (None, os.getpid())
         self.obj, self._channel = obj, Channel(writer, True, is_task, self._is_from_child)
         self._link = queue._link if queue is not None and self._is_from_child else None
-        # A SimpleQueue has no other way to hold back a writer than its full pipe.
-        self._is_buffered = isinstance(queue, queues.Queue)
-        self._packed: tuple[Reduction, Any] | None = None
+        self._has_thread = isinstance(queue, queues.Queue)
+        self.packed: Packed | None = None
         if not self._is_from_child and writer not in sent_connections:  # the reader has yet to be started
             sent_connections[writer] = ReceiverImports(main_script.surely_guarded())
 
-    def pack(self, is_batch: bool = False) -> _Message:
+    def pack(self, is_batch: bool = False) -> Packed:
         body, tensors = self._pickle()
-        if not tensors.count and (
-            self._link is None or not self._is_buffered or len(body) <= transport.LONGEST_IN_PIPE
-        ):
-            self._packed = (pickle.loads, (bytes(body),)), None
-            return self
-        packed = transport.Packed(body, tensors, not self._is_from_child, self._link is not None)
-        if self._link is None or packed.fits_pipe():
-            self._packed = packed.for_pipe(), None
-        else:
-            self._packed = (tuple, ()), (packed.lent, packed.for_link(is_batch))
-        return self
+        # Other data stays in a SimpleQueue's pipe, since nothing else would hold back a fast writer.
+        if tensors.count or (self._link and self._has_thread and len(body) > transport.LONGEST_WRITE):
+            return transport.Contents(body, tensors, not self._is_from_child, self._link is not None).pack(is_batch)
+        return Packed(bytes(body))
 
     def _pickle(self) -> tuple[memoryview, MessageTensors]:
         dumps = functools.partial(multiprocessing_patches.dumps, self.obj, None, self._channel)
@@ -61,18 +54,26 @@ class _Message:
 
     def __reduce__(self) -> Reduction:
         try:
-            reduction, lent = self._packed or self.pack()._packed  # type: ignore[misc]
+            packed = self.packed or self.pack()
         except (MemoryError, anonymous_memory.Exhausted) as error:
-            if not (self._is_buffered and self._is_from_child):
+            if not (self._has_thread and self._is_from_child):
                 raise
             return _raise, (error,)  # the queue's thread would only print it, and the reader would wait for ever
-        if lent and self._link:
-            self._link.stage(*lent)
-        return reduction
+        if self._link is None:
+            return pickle.loads, (packed.data,)
+        self._link.stage(packed)
+        return tuple, ()
 
 
 def _raise(error: BaseException) -> None:
     raise error
+
+
+def _is_index(obj: Any) -> bool:
+    """True for what a DataLoader usually sends to a worker: a batch's number, and those of its samples."""
+    if type(obj) is not tuple or len(obj) != 2 or type(obj[0]) is not int:
+        return False
+    return type(obj[1]) is int or (type(obj[1]) is list and set(map(type, obj[1])) <= {int, type(None)})
 
 
 class _Converting:
@@ -81,36 +82,40 @@ class _Converting:
     _has_tasks = False
     _maker: int | None = None  # the id of the process that made the queue
     _link: transport.Link | None = None
-    _side_ends: tuple[Any, ...] = ()
 
     def __getstate__(self) -> Any:
-        ends = [system.InheritedFile(end.fileno()) for end in self._side_ends]
-        return super().__getstate__(), self._maker, ends  # type: ignore[misc]
+        return super().__getstate__(), self._maker, self._link and self._link.descriptors  # type: ignore[misc]
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state[0])  # type: ignore[misc]
-        self._connect(state[1], tuple(connection.Connection(end.fd) for end in state[2]))
+        self._connect(*state[1:])
         if "torch" in sys.modules:
             transport.collate_into_buffers(os.getpid())
 
-    def _connect(self, maker: int | None, side_ends: tuple[Any, ...]) -> None:
-        self._maker, self._side_ends = maker, side_ends
-        if side_ends:
-            self._link = transport.Link(*mp_internals.queue_ends(self), side_ends)
+    def _connect(self, maker: int | None, descriptors: anonymous_memory.DescriptorPipe | None) -> None:
+        self._maker = maker
+        if descriptors is not None:
+            self._link = transport.Link(*mp_internals.queue_ends(self), descriptors)
             python_internals.rebind_queue_ends(self)
 
     def put(self, obj: Any, *args: Any, **kwargs: Any) -> None:
-        message = functools.partial(
-            _Message, writer=mp_internals.queue_writer(self), is_task=self._has_tasks, queue=self
-        )
-        if not self._takes_batches():
-            return super().put(message(obj), *args, **kwargs)  # type: ignore[misc]
-        # The queue's thread would only print an error, and the loader would wait for ever.
-        try:
-            packed = message(obj).pack(is_batch=True)
-        except Exception:
-            packed = message((obj[0], torch_internals.worker_error())).pack()
-        return super().put(packed, *args, **kwargs)  # type: ignore[misc]
+        message = _Message(obj, mp_internals.queue_writer(self), self._has_tasks, self)
+        if self._takes_batches():
+            try:
+                message.packed = message.pack(is_batch=True)
+            except Exception:  # the queue's thread would only print it, and the loader would wait for ever
+                message.obj = obj[0], torch_internals.worker_error()
+        elif _is_index(obj):
+            message.packed = Packed(pickle.dumps(obj))
+        if message.packed is None or not self._write_now(message.packed):
+            super().put(message, *args, **kwargs)  # type: ignore[misc]
+
+    def _write_now(self, packed: Packed) -> bool:
+        """Write without waking the queue's thread, which takes longer than a small batch, unless that would block."""
+        link = self._link
+        if link is None or type(self) is not Queue or len(packed.data) > transport.LONGEST_WRITE:
+            return False
+        return python_internals.put_directly(self, link.has_room, functools.partial(link.write, packed))
 
     def _takes_batches(self) -> bool:
         """True for a DataLoader's queue of results, in one of its workers."""
@@ -133,7 +138,7 @@ class SimpleQueue(_Converting, queues.SimpleQueue):  # type: ignore[type-arg]
 
 
 def converting(queue: _Converting) -> _Converting:
-    queue._connect(os.getpid(), anonymous_memory.socket_pair() if anonymous_memory.is_available() else ())
+    queue._connect(os.getpid(), anonymous_memory.DescriptorPipe() if anonymous_memory.is_available() else None)
     return queue
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling import load
@@ -19,21 +20,8 @@ from spawnsafe._upstream import mp_internals, torch_internals
 _SMALL_STORAGE = 1 << 14
 _LARGEST_ITEM = 16
 
-
-class View(NamedTuple):
-    """A tensor: its number in the message, and how it lies in its storage."""
-
-    number: int
-    dtype: Any
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def span(self) -> tuple[int, int]:
-        """Return the bytes from its first element to its last, widened so that any dtype can start at either end."""
-        last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
-        start, stop = (at * self.dtype.itemsize for at in (self.offset, self.offset + last + 1))
-        return (start - start % _LARGEST_ITEM, stop + -stop % _LARGEST_ITEM) if all(self.shape) else (0, 0)
+# A tensor: its number in the message, its dtype, and its offset, shape and strides in its storage.
+View = tuple[int, Any, int, tuple[int, ...], tuple[int, ...]]
 
 
 class MessageTensors:
@@ -57,16 +45,16 @@ class MessageTensors:
             return NotImplemented if cls in mp_internals.forking_reducers() else self._convert(obj)
         if not obj.is_cpu or obj.layout is not torch.strided or obj.is_nested or not obj.is_leaf:
             return NotImplemented  # torch's reducer refuses it, or takes it apart into storages
-        if vars(obj):
+        if obj.__dict__:
             self.met_attributes = True
             return self._convert(obj) if self._with_attributes else NotImplemented
         if cls is not torch.Tensor or obj.requires_grad or obj.is_quantized or obj.is_conj() or obj.is_neg():
             return self._convert(obj)
-        storage = obj.untyped_storage()
+        storage, number = obj.untyped_storage(), self.count
         views = self.storages.setdefault(torch_internals.storage_identity(storage), (storage, []))[1]
-        views.append(View(self.count, obj.dtype, obj.storage_offset(), tuple(obj.shape), obj.stride()))
+        views.append((number, obj.dtype, obj.storage_offset(), tuple(obj.shape), obj.stride()))
         self.count += 1
-        return load.attached, (self.count - 1,)
+        return load.attached, (number,)
 
     def _convert(self, tensor: Any) -> Reduction:
         """Reduce a tensor that is more than a view of a storage, as a launch does."""
@@ -84,30 +72,37 @@ class MessageTensors:
         return Converter(Destination.MESSAGE, ReceiverImports.with_all_names(), find_code_conversion)
 
 
-def used_parts(size: int, views: list[View]) -> tuple[list[tuple[int, int]], list[View]]:
-    """Return the start and length of each part of a storage to send, and the views as they lie in the joined parts.
+def used_parts(address: int, size: int, views: list[View]) -> tuple[int, list[tuple[int, int]], list[View]]:
+    """Leave out most of a storage that is mostly unused: a sample is often one row of a whole dataset.
 
-    A sample is often one row of a tensor that holds the whole dataset.
+    Return the size of what is left, the address and length of each part, and the views as they lie in the joined parts.
     """
     if size <= _SMALL_STORAGE:
-        return [(0, size)], views
+        return size, [(address, size)], views
+    spans = list(map(_span, views))
     starts: list[int] = []
     stops: list[int] = []
-    for start, stop in sorted(view.span() for view in views):
+    for start, stop in sorted(spans):
         if stops and start <= stops[-1]:
             stops[-1] = max(stops[-1], stop)
         else:
             starts.append(start)
             stops.append(stop)
-    parts = [(start, min(stop, size) - start) for start, stop in zip(starts, stops, strict=True)]
-    if 2 * sum(length for _, length in parts) >= size:
-        return [(0, size)], views
-    left_out, end = [], 0
-    for start, length in parts:
-        left_out.append(start - end)
-        end += length
+    lengths = [min(stop, size) - start for start, stop in zip(starts, stops, strict=True)]
+    *new_starts, used = itertools.accumulate(lengths, initial=0)
+    if 2 * used >= size:
+        return size, [(address, size)], views
     moved = []
-    for view in views:
-        shift = left_out[bisect.bisect_right(starts, view.span()[0]) - 1] // view.dtype.itemsize
-        moved.append(view._replace(offset=view.offset - shift if all(view.shape) else 0))
-    return parts, moved
+    for (number, dtype, offset, shape, strides), (start, stop) in zip(views, spans, strict=True):
+        part = bisect.bisect_right(starts, start) - 1
+        offset -= (starts[part] - new_starts[part]) // dtype.itemsize if stop else offset
+        moved.append((number, dtype, offset, shape, strides))
+    return used, [(address + start, length) for start, length in zip(starts, lengths, strict=True)], moved
+
+
+def _span(view: View) -> tuple[int, int]:
+    """Return the bytes from a view's first element to its last, widened so that any dtype can start at either end."""
+    _, dtype, offset, shape, strides = view
+    last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    start, stop = offset * dtype.itemsize, (last + 1) * dtype.itemsize
+    return (start - start % _LARGEST_ITEM, stop + -stop % _LARGEST_ITEM) if all(shape) else (0, 0)

@@ -8,15 +8,18 @@ import errno
 import functools
 import mmap
 import os
+import select
 import socket
 import time
 from collections.abc import Iterator
 from multiprocessing import connection
 from typing import Any, TypeVar
 
+from spawnsafe._platform import system
+
 Map = TypeVar("Map", bound=mmap.mmap)
 NAME = "spawnsafe-tensors"
-MOST_PER_SEND = 253
+_LONGEST_LABEL, _MOST_PER_SEND = 256, 253
 _MAP_FIXED = 0x10
 
 
@@ -79,16 +82,34 @@ def _mmap() -> Any:
     return signature(("mmap", ctypes.CDLL(None)))
 
 
-def socket_pair() -> tuple[Any, ...]:
-    """Return two connected ends for `send` and `receive`, which can be pickled like those of a pipe."""
-    return tuple(connection.Connection(end.detach()) for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
+class _View(socket.socket):
+    """A socket whose descriptor belongs to another object."""
+
+    def __del__(self) -> None:
+        self.detach()
 
 
-def send(end: Any, label: bytes, fds: list[int]) -> None:
-    with _as_socket(end) as link:
+class DescriptorPipe:
+    """Carries labelled lists of descriptors, each in one piece. It can be pickled while a process starts."""
+
+    def __init__(self, *inherited: system.InheritedFile) -> None:
+        fds = [end.fd for end in inherited] or [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)]
+        self._owners = list(map(connection.Connection, fds))  # these close without a warning when they are dropped
+        self._receiving, self._sending = ends = [_View(fileno=fd) for fd in fds]
+        for end in ends:
+            end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+            end.set_inheritable(False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DescriptorPipe, tuple(system.InheritedFile(owner.fileno()) for owner in self._owners)
+
+    def has_room(self) -> bool:
+        return is_writable(self._sending)
+
+    def send(self, label: bytes, fds: list[int]) -> None:
         while True:
             try:
-                socket.send_fds(link, [label], fds)
+                socket.send_fds(self._sending, [label], fds)
                 return
             except OSError as error:
                 # Descriptors that are on their way count against the limit on open files, until they are received.
@@ -96,24 +117,22 @@ def send(end: Any, label: bytes, fds: list[int]) -> None:
                     raise
                 time.sleep(0.01)
 
-
-def receive(end: Any, label: bytes) -> list[int]:
-    """Return the descriptors that were sent with a label, as many as there is room for. Drop those sent earlier."""
-    with _as_socket(end) as link:
+    def receive(self, label: bytes) -> list[int]:
+        """Return the descriptors that were sent with a label, as many as may be opened. Drop those sent earlier."""
         while True:
-            found, fds, _, _ = socket.recv_fds(link, len(label), MOST_PER_SEND)
+            found, fds, _, _ = socket.recv_fds(self._receiving, _LONGEST_LABEL, _MOST_PER_SEND)
             if found == label:
                 return fds
             for fd in fds:
                 os.close(fd)
 
 
-@contextlib.contextmanager
-def _as_socket(end: Any) -> Iterator[socket.socket]:
-    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, end.fileno())
-    try:
-        if link.gettimeout() is not None:  # from `socket.setdefaulttimeout`
-            link.setblocking(True)
-        yield link
-    finally:
-        link.detach()
+def is_writable(end: Any) -> bool:
+    (poll := select.poll()).register(end, select.POLLOUT)
+    return bool(poll.poll(0))
+
+
+def is_readable(end: Any, seconds: float | None) -> bool:
+    """Do what `Connection.poll` does, without making a selector for each call."""
+    (poll := select.poll()).register(end, select.POLLIN)
+    return bool(poll.poll(None if seconds is None else 1000 * max(seconds, 0)))

@@ -12,7 +12,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 PythonUnpickler: Any = pickle._Unpickler
@@ -122,9 +122,21 @@ class Channel(NamedTuple):
     is_from_child: bool = False
 
 
+def put_directly(queue: Any, has_room: Callable[[], bool], write: Callable[[], None]) -> bool:
+    """Do the work of a Queue's thread for one message, if that thread has never been needed. Return whether it did."""
+    if queue._thread is not None or queue._closed or not queue._wlock.acquire(timeout=0.1):
+        return False
+    try:
+        if written := has_room() and queue._sem.acquire(False):
+            write()
+        return written
+    finally:
+        queue._wlock.release()
+
+
 def rebind_queue_ends(queue: Any) -> None:
     """Make a queue that has not been used yet look up the methods of its pipe's ends again."""
-    if hasattr(queue, "_reset"):  # a SimpleQueue does so at each call
+    if hasattr(queue, "_reset"):  # a SimpleQueue reads and writes through the ends themselves
         queue._reset()
 
 
