@@ -36,6 +36,7 @@ def rescuing_save():
         ("saved = (lambda token: lambda: token)(VALUE)", "<closure variable token of"),
         ("saved = lambda token=VALUE: 1", "__defaults__[0]"),
         ("class Client:\n    token = VALUE\nsaved = lambda: Client", ".token (str)"),
+        ("class Client:\n    def __call__(self): return VALUE\nsaved = Client()", "<global VALUE>"),
         ("HEADERS = {'auth': f'Bearer {VALUE}'}\nsaved = lambda: HEADERS", "<global HEADERS>['auth']"),
         ("ARGS = argparse.Namespace(keys=[VALUE.encode()])\nsaved = lambda: ARGS", "<global ARGS>.keys[0]"),
         ("USERS = {VALUE: VALUE}\nsaved = lambda: USERS", "<global USERS>.<a key>"),

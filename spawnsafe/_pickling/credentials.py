@@ -95,7 +95,7 @@ class _Search(TracingPickler):
         return failure.subject is type(os.environ) or any(is_code)
 
     def _leaf(self, obj: Any) -> bool:
-        if obj is os.environ:
+        if type(obj) is type(os.environ):
             detail = "the whole environment"
         elif name := self._variable_in(obj):
             detail = f"the credential in the environment variable {name}"
