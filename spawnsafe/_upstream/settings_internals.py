@@ -1,0 +1,41 @@
+"""Private names of torch, for the settings that have no public getter."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def nnpack_enabled() -> bool:
+    return sys.modules["torch"]._C._get_nnpack_enabled()
+
+
+def distributions_validate() -> bool:
+    return sys.modules["torch"].distributions.Distribution._validate_args
+
+
+def print_options() -> dict[str, Any]:
+    """Return the arguments of `torch.set_printoptions`."""
+    options = sys.modules["torch"]._tensor_str.PRINT_OPTS
+    return {name: getattr(options, name) for name in ("precision", "threshold", "edgeitems", "linewidth", "sci_mode")}
+
+
+def default_device() -> str | None:
+    """Return what `torch.set_default_device` was given. `torch.get_default_device` would start the device."""
+    context = getattr(sys.modules["torch"]._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and str(context.device)
+
+
+def changed_configs() -> dict[str, dict[str, Any]]:
+    """Return the entries that differ from their defaults, for each imported module like `torch._dynamo.config`."""
+    base = getattr(sys.modules.get("torch.utils._config_module"), "ConfigModule", ())
+    modules = {name: module for name, module in list(sys.modules.items()) if issubclass(type(module), base)}
+    return {name: changed for name, module in modules.items() if (changed := _changed_entries(module))}
+
+
+def _changed_entries(config: Any) -> dict[str, Any]:
+    if "_default" in vars(config):  # before torch 2.6
+        defaults = config._default
+    else:
+        defaults = {name: entry.default for name, entry in config._config.items() if not config._is_default(name)}
+    return {name: value for name, default in defaults.items() if (value := getattr(config, name)) != default}
