@@ -1,0 +1,45 @@
+"""What `python_internals` takes byte code, closures, the collector and logging to do."""
+
+import gc
+import logging
+
+from spawnsafe._upstream import python_internals
+
+
+def test_the_globals_that_code_uses():
+    source = """def outer():
+        global first, later
+        first = later
+        later = 1
+        class Inner:
+            own = 1
+            copy = own, in_class
+        return lambda: nested.attribute
+    """
+    (code,) = python_internals.nested_code(compile(source, "", "exec"))
+    expected = python_internals.GlobalUses(("later", "in_class", "nested"), {"first", "later"}, {"first"})
+    assert python_internals.global_uses(code) == expected
+
+
+def test_closure_cells():
+    first, second = 1, 2
+    cells = python_internals.closure_cells(lambda: second + first)
+    assert {name: cell.cell_contents for name, cell in cells.items()} == {"first": 1, "second": 2}
+
+
+def test_frozen_objects_are_seen_and_frozen_again():
+    def is_seen():
+        return any(found is holder for found in gc.get_referrers(held))
+
+    holder = [held := []]
+    gc.freeze()
+    try:
+        with python_internals.gc_unfrozen():
+            assert is_seen()
+        assert not is_seen()
+    finally:
+        gc.unfreeze()
+
+
+def test_log_level_names():
+    assert python_internals.log_level_names()[logging.ERROR] == "ERROR"
