@@ -34,7 +34,7 @@ def blockers(asked_for: bool = False, dry_run: bool = False) -> list[Finding]:
     """
     if not linux.has_proc():
         return [Finding("platform", sys.platform, reason="Fork can be shown to be safe only on Linux.")]
-    found = [*_runtimes(), *_children(asked_for), *_python_threads()]
+    found = [*runtimes(), *_children(asked_for), *_python_threads()]
     stubborn = linux.pause_openmp()
     if stubborn and asked_for and not _native_threads(dry_run):
         stubborn = []  # there is no pool, and no tensors will be shared, which could start one
@@ -85,7 +85,8 @@ def cuda_driver_started() -> bool:
         return True
 
 
-def _runtimes() -> Iterator[Finding]:
+def runtimes() -> Iterator[Finding]:
+    """Yield the devices that this process has started, and its process group."""
     torch = sys.modules.get("torch")
     if cuda_driver_started():
         yield Finding(
@@ -105,7 +106,8 @@ def _runtimes() -> Iterator[Finding]:
     if xla_internals.xla_runtime_started():
         reason = "It is initialised, and a forked child would hang on it."
         yield Finding("accelerator", "the XLA runtime", reason=reason, fix="Use XLA devices only inside fn.")
-    if torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized():
+    dist = torch.distributed if torch is not None and torch.distributed.is_available() else None
+    if dist is not None and isinstance(dist.group.WORLD, dist.ProcessGroup):  # a worker has a stand-in
         yield Finding(
             "process-group",
             "torch.distributed",

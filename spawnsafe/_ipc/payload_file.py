@@ -39,18 +39,20 @@ class StorageInFile(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Which of a payload's attachments and descriptors a reader gets."""
+    """Which of a payload's bytes, attachments and descriptors a reader gets."""
 
+    first_byte: int = 0
     attachments: slice = slice(None)
     descriptors: slice = slice(None)
 
     @classmethod
     def through_root(cls, payload: Payload) -> Part:
-        return cls(slice(payload.root_attachments), slice(payload.root_descriptors))
+        return cls(0, slice(payload.root_attachments), slice(payload.root_descriptors))
 
     @classmethod
     def after_root(cls, payload: Payload) -> Part:
-        return cls(slice(payload.root_attachments, None), slice(payload.root_descriptors, None))
+        end = payload.segments[0][0].stop
+        return cls(end, slice(payload.root_attachments, None), slice(payload.root_descriptors, None))
 
 
 WHOLE = Part()
@@ -58,7 +60,9 @@ WHOLE = Part()
 
 def write(payload: Payload, file: IO[bytes], is_copied: IsCopied, part: Part = WHOLE) -> list[Any]:
     """Write a payload. Return its attachments, with a place in the file for each one that went there."""
-    file.write(payload.stream.getbuffer())
+    if part.first_byte:
+        file.truncate(file.seek(part.first_byte))  # the pickles keep their places, behind a hole
+    file.write(payload.stream.getbuffer()[part.first_byte :])
     attachments = []
     for thing in payload.attachments[part.attachments]:
         if type(thing) is pickle.PickleBuffer:
@@ -110,7 +114,7 @@ class MappedPayload:
         Return a function like `load`. It takes the `Part.after_root` of any payload that begins as this one does.
         """
         stream, attachments, end = _Stream(self._map), self._attachments, self._segments[0][0].stop
-        unpickler = pickle.Unpickler(stream)
+        unpickler = tolerant_load.Unpickler(stream)
         with load.attaching(attachments), gc_paused(OLDEST):
             while stream.map.tell() < end:
                 root = unpickler.load()

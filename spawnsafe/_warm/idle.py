@@ -56,6 +56,7 @@ given_variables: dict[str, str] = {}
 def _set_environment(parents: dict[str, str]) -> None:
     given_variables.clear()
     given_variables.update(parents | set_variables)
-    for name in os.environ.keys() - given_variables.keys():
+    present = dict(os.environ)
+    for name in present.keys() - given_variables.keys():
         del os.environ[name]
-    os.environ.update(given_variables.items() - os.environ.items())
+    os.environ.update(given_variables.items() - present.items())

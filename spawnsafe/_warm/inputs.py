@@ -51,7 +51,8 @@ class StartConditions:
         now = self.now()
         changed = {name for name, _ in self.environment.items() ^ now.environment.items()} - _NEVER_MATTER
         # A library that scans the environment is looking for its own prefix.
-        prefixes = (*_READ_NATIVELY, *{f"{preload.package_of(name).upper()}_" for name in modules})
+        packages = set(map(preload.package_of, modules if changed else ())) - {"spawnsafe"}
+        prefixes = (*_READ_NATIVELY, *(f"{package.upper()}_" for package in packages))
         if now.fixed != self.fixed or any(name in record.variables or name.startswith(prefixes) for name in changed):
             return False
         return all(stamp(path) == before for path, before in record.files.items())

@@ -17,6 +17,7 @@ _OURS = (
     "spawnsafe._child.worker",
     "spawnsafe._ipc.results",
     "spawnsafe._parent.multiprocessing_patches",
+    "spawnsafe._parent.workers",
     "spawnsafe._pickling.messages",
     "spawnsafe._state.manifest",
     "spawnsafe._state.parent_state",

@@ -22,6 +22,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
+from spawnsafe._child import rank
 from spawnsafe._fork import child, process
 from spawnsafe._platform import linux, running_child, system
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
@@ -159,20 +160,25 @@ class _Server:
         # The link stays open, so that each side learns of the other's end.
         load = functools.partial(idle.wait_for_process, self._link, self._importer)
         code = mp_internals.run_as_spawned_child(load, os.dup(self._link.fileno()))
-        if role is Role.RANK:
+        running = {finding.kind for finding in process.runtimes()} if role is Role.RANK else set()
+        if role is Role.RANK and (code or "accelerator" in running):  # much may be left to the libraries' finalizers
             sys.exit(code)
-        self._exit_quickly(code)
+        self._exit_quickly(code, "process-group" in running)
 
-    def _exit_quickly(self, code: int) -> NoReturn:
+    def _exit_quickly(self, code: int, has_group: bool) -> NoReturn:
         """Finalize this child's own objects, but not the server's, which would take ten times as long as its start."""
         try:
             python_internals.run_exit_handlers()
             # In a cycle, a file might be closed before the buffer above it, or before a `__del__` has written to it.
             files = _open_files()
             mp_internals.drop_current_call()
+            vars(rank).pop("current", None)
             torch_internals.drop_worker_info()
             for name in [*(sys.modules.keys() - self._importer.modules), "__main__"]:
                 sys.modules.pop(name, None)
+            if has_group:  # a FileStore, for one, removes its file
+                with contextlib.suppress(Exception):  # an exit handler may have done this
+                    sys.modules["torch.distributed"].destroy_process_group()
             gc.collect()
             child.close_own_files()
             del files

@@ -224,4 +224,4 @@ def test_servers_that_are_killed_or_suspended_are_replaced(programs):
 def test_a_context_can_be_pickled(options):
     loader = DataLoader(range(2), None, num_workers=1, multiprocessing_context=spawnsafe.get_context(**options))
     copy = pickle.loads(pickle.dumps(loader)).multiprocessing_context
-    assert copy.Process._spawnsafe_options == (options.get("warm", True), options.get("inherit", True))
+    assert copy.Process._spawnsafe_options == loader.multiprocessing_context.Process._spawnsafe_options
