@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import functools
 import multiprocessing
 import multiprocessing.pool
 import pickle
@@ -139,3 +140,13 @@ def test_worker_loops_pass_on_an_error_that_is_no_exception(programs):
         with pytest.raises(Stop):
             list(torch.utils.data.DataLoader([0], collate_fn=fail, num_workers=1, multiprocessing_context="fork"))
     """)
+
+
+def test_a_message_put_without_the_thread_counts_as_one():
+    queue = SPAWN.Queue(1)
+    write = functools.partial(mp_internals.queue_writer(queue).send, "direct")
+    assert [python_internals.put_directly(queue, lambda: True, write) for _ in range(2)] == [True, False]
+    assert queue.full() and queue.get() == "direct"
+    queue.put("by the thread")
+    assert queue.get() == "by the thread" and not python_internals.put_directly(queue, lambda: True, write)
+    queue.close(), queue.join_thread()
