@@ -36,7 +36,7 @@ def of_launch(monitor: Monitor) -> str:
     starting = [index for index in monitor.running() if not os.path.exists(status.path(Status.STACK, index))]
     dumps += [(f"rank {index}", "") for index in starting]
     ended = [name for name in ranks if name not in dict(dumps)]
-    return "\n\n".join(filter(None, [stacks.grouped(dumps), ended and f"Already ended: {', '.join(ended)}."]))
+    return stacks.grouped(dumps) + (f"\n\nAlready ended: {', '.join(ended)}." if ended else "")
 
 
 def add_to_interrupt(error: BaseException, where: str) -> None:

@@ -134,19 +134,17 @@ class Supervisor(abc.ABC):
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with system.termination_deferred():
             try:
-                while not self._check(until, grace_period):
-                    if system.termination_is_pending():
+                while True:
+                    if system.termination_is_pending():  # first, or ranks that got it too would count as failed
                         self.abort(interrupted=True)
-                    elif time.monotonic() >= deadline:
-                        return False
-                    else:
-                        self.monitor.wait_for_event(deadline - time.monotonic())
+                    if (is_over := self._check(until, grace_period)) or time.monotonic() >= deadline:
+                        return is_over
+                    self.monitor.wait_for_event(deadline - time.monotonic())
             except KeyboardInterrupt as error:
                 if not self._released:
                     stacks.add_to_interrupt(error, stacks.of_launch(self.monitor))
                     self._tree.request_status()  # which also readies the ranks for another Ctrl-C
                 raise
-        return True
 
     def abort(self, interrupted: bool) -> None:
         if not self._released:

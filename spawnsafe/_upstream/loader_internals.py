@@ -40,7 +40,7 @@ def ignore_ending_workers(iterator: Any) -> None:
         sys.modules["torch.utils.data._utils.signal_handling"]._remove_worker_pids(id(iterator))
 
 
-def after_worker_signal_handlers(callback: Callable[[], None]) -> None:
+def after_worker_signal_handlers(callback: Callable[[], object]) -> None:
     """In a worker, call back once torch's loop has installed its native handlers."""
     handling: Any = sys.modules["torch.utils.data._utils.signal_handling"]
     stock = handling._set_worker_signal_handlers

@@ -12,7 +12,7 @@ import time
 
 import psutil
 import pytest
-from harness import wait_until
+from harness import REPOSITORY, wait_until
 from torch.utils.data import DataLoader
 
 import spawnsafe
@@ -106,7 +106,9 @@ def test_ranks_and_their_workers(programs, on_terminal, end):
     job.wait()
     assert job.signalstatus == (signal.SIGINT if end is press_ctrl_c else signal.SIGTERM)
     assert leading_lines(said) == leading_lines(live.stdout)
-    assert "in all_reduce" in said and "hunter2" not in said and said.count("/spawnsafe/_") <= 2
+    assert (
+        "in all_reduce" in said and "hunter2" not in said and said.count('File "' + str(REPOSITORY / "spawnsafe")) <= 2
+    )
 
 
 @pytest.mark.parametrize("end", [press_ctrl_c, terminate_all, terminate_parent])
