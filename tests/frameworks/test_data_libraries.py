@@ -661,3 +661,24 @@ def test_lmdb_that_is_written_to_while_the_rank_starts_is_refused():
     transaction = lmdb.open("store", readonly=True).begin()
     with pytest.raises(spawnsafe.PreflightError, match="written to since"):
         spawnsafe.spawn(print, (Writes(), transaction), fork="never", warm=True)
+
+
+def test_worker_keeps_the_onnx_session_of_its_import_if_a_copy_would_differ(programs):
+    Path("scale.onnx").write_bytes(scaling_model(1))
+    programs.script(
+        """
+        import numpy as np, onnxruntime, spawnsafe
+
+        OPTIONS, WEIGHT = onnxruntime.SessionOptions(), np.float32([50])
+        VALUE = onnxruntime.OrtValue.ortvalue_from_numpy(WEIGHT)
+        OPTIONS.add_initializer("w", VALUE)
+        SESSION = onnxruntime.InferenceSession("scale.onnx", OPTIONS)
+
+        def predict():
+            return SESSION.run(None, {"x": np.float32([1])})[0].item()
+
+        if __name__ == "__main__":
+            with spawnsafe.get_context().Pool(1) as pool:
+                assert pool.apply(predict) == predict() == 50
+        """
+    )

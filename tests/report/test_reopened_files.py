@@ -31,6 +31,10 @@ def numbers(mode="r", name="numbers.npy"):
     return np.load(name, mmap_mode=mode)
 
 
+def with_torchs_start(fn, *args):
+    return spawnsafe.run(lambda rank, *sent: fn(*sent), args, fork="never", warm=True, inherit=False)[0]
+
+
 def database(name="labels.db", address="file:{}?mode=ro", **options):
     writer = sqlite3.connect(name)
     writer.executescript("create table if not exists labels (name word); insert into labels values ('fox'), ('owl')")
@@ -67,7 +71,7 @@ def test_each_view_is_private_however_many_there_are():
 
     rows, windows = list(whole), [whole[n : n + 2] for n in range(100)]
     assert check(rows).copied_bytes < 100_000
-    assert in_rank(write, rows, windows) == [300 * n + 1 for n in (*range(400), *range(100))]
+    assert with_torchs_start(write, rows, windows) == [300 * n + 1 for n in (*range(400), *range(100))]
     assert np.array_equal(np.load("numbers.npy").ravel(), np.arange(120_000))
     assert "SPAWNSAFE_INHERIT=1" in str(check(whole)) and check(whole).left_behind[0].path == "args[0]"
 
@@ -80,7 +84,9 @@ def test_map_that_no_longer_shows_a_file_is_copied():
     np.save("new.npy", np.zeros((400, 300), int)), os.replace("new.npy", "replaced.npy")
     swapped = np.memmap("swapped", ">i4", "w+", shape=3)
     arrays = (private, deleted, replaced, private + 1, swapped)
-    seen = in_rank(lambda *arrays: [(int(a.flat[0]), int(a.flat[-1]), a.dtype.isnative) for a in arrays], *arrays)
+    seen = with_torchs_start(
+        lambda *arrays: [(int(a.flat[0]), int(a.flat[-1]), a.dtype.isnative) for a in arrays], *arrays
+    )
     assert seen == [(-1, 119_999, True), (0, 119_999, True), (0, 119_999, True), (0, 120_000, True), (0, 0, True)]
 
 

@@ -144,3 +144,45 @@ def test_read_only_map_is_not_copy_on_write_where_that_is_charged(monkeypatch):
     rows = np.memmap("data", int, "r")[2:]
     seen = [spawnsafe.run(lambda _: (rows.mode, int(rows[0])), inherit=each, warm=True) for each in (True, False)]
     assert seen == [[("r", 2)], [("c", 2)]]
+
+
+def test_workers_write_to_shared_globals_and_datasets_in_each_epoch(programs):
+    programs.script(
+        """
+        import ctypes, mmap, multiprocessing
+        import numpy as np, spawnsafe, torch
+        from torch.utils.data import DataLoader
+
+        def counters():
+            return [
+                np.frombuffer(multiprocessing.RawArray("B", 1), "u1"),
+                torch.frombuffer(multiprocessing.RawArray("B", 1), dtype=torch.uint8),
+                torch.zeros(1).share_memory_().numpy(),
+                (ctypes.c_uint8 * 1).from_buffer(mmap.mmap(-1, 1)),
+                memoryview(mmap.mmap(-1, 1)),
+                mmap.mmap(-1, 1),
+            ]
+
+        # A worker's import makes equal ones, which are not the same.
+        ARRAY, TENSOR, OF_TENSOR, DATA, VIEW, MAP = counters()
+
+        class Counting:
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                for counter in (*self.counters, ARRAY, TENSOR, OF_TENSOR, DATA, VIEW, MAP):
+                    counter[0] += 1
+                return index
+
+        if __name__ == "__main__":
+            dataset = Counting()
+            loader = DataLoader(dataset, num_workers=1, multiprocessing_context=spawnsafe.get_context())
+            for _ in range(2):  # equal counters in new memory must not be taken for the old ones
+                dataset.counters = counters()
+                list(loader), list(loader)
+                assert [int(counter[0]) for counter in dataset.counters] == [2] * 6, dataset.counters
+            seen = [int(counter[0]) for counter in (ARRAY, TENSOR, OF_TENSOR, DATA, VIEW, MAP)]
+            assert seen == [4] * 6, seen
+        """
+    )
