@@ -18,7 +18,7 @@ from typing import Any
 from spawnsafe._base.inspection import is_storage
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
-from spawnsafe._platform import open_files
+from spawnsafe._platform import anonymous_memory, open_files
 from spawnsafe._platform.open_files import MappedByte, address_of
 from spawnsafe._upstream import python_internals, torch_internals
 
@@ -73,7 +73,7 @@ class Mapper:
         self._in_use, self._for_child = reopening.files_in_use(converter), converter.destination.is_child
         self._files: dict[tuple[str, bool], Call] = {}
         self._common: dict[tuple[str, range, int], _CommonMap] = {}
-        self._shared: dict[object, Call] = {}
+        self._shared: dict[object, Call | None] = {}
         self._separate = 0
 
     @staticmethod
@@ -112,7 +112,7 @@ class Mapper:
         elif (owned := self._owner_at(address)) is None:
             return None
         elif not isinstance(owned[0], mmap.mmap):
-            return self._shared.setdefault(id(owned[0]), Call(_memory_of, owned[0])), owned[1]
+            return Call(_memory_of, owned[0]), owned[1]
         elif open_files.access_of(owned[0]) in ("READ", "COPY"):
             return None
         elif (place := self._in_use.start_of(owned[0])) and place.is_shared:
@@ -120,8 +120,10 @@ class Mapper:
         else:
             raise Unsendable("shared-memory")
         if (key := (place.file, place.inode)) not in self._shared:
-            self._shared[key] = self.map_shared(address, place)
-        return self._shared[key], place.offset
+            # A received batch lies in a worker's buffer, but nobody else sees it, and no descriptor is kept for it.
+            is_batch = place.file.path.endswith(anonymous_memory.NAME) and not self._in_use.writable_descriptor(place)
+            self._shared[key] = None if is_batch else self.map_shared(address, place)
+        return None if (memory := self._shared[key]) is None else (memory, place.offset)
 
     def map_shared(self, address: int, place: MappedByte, size: int = 0, cls: type = FileMap) -> Call:
         """Return what loads as a writable map of `size` bytes from the place that an address shows, or of its file."""
@@ -174,6 +176,7 @@ class Mapper:
 
 def _span(owner: Any) -> tuple[int, int] | None:
     """Return the first address of a map or of shared memory, and the one past its last, unless it is closed."""
+    memory: Any
     if is_storage(owner):
         is_shared = owner.device.type == "cpu" and owner.is_shared() and not owner.filename
         memory = torch_internals.storage_memory(owner) if is_shared else None

@@ -9,7 +9,7 @@ import sys
 import types
 from typing import Any
 
-from spawnsafe._base.inspection import instance_dict
+from spawnsafe._base.inspection import instance_dict, is_storage
 from spawnsafe._pickling.converter import PROTOCOL, Converter, Reduction
 from spawnsafe._pickling.reducers import find_own_hook
 from spawnsafe._project.receiver_imports import resolves
@@ -55,6 +55,8 @@ class StockCheck:
 def _fails_to_load(kind: str, obj: Any) -> bool:
     if kind == "bound-method":  # stock looks it up by its name, before the object has its attributes
         return not hasattr(type(obj.__self__), getattr(obj.__func__, "__name__", ""))
+    if kind == "mapped":
+        return is_storage(obj)
     if kind == "exception":
         try:
             inspect.signature(type(obj)).bind(*obj.args)

@@ -10,6 +10,7 @@ from multiprocessing.shared_memory import SharedMemory
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import spawnsafe
 from spawnsafe._platform import open_files
@@ -186,3 +187,17 @@ def test_workers_write_to_shared_globals_and_datasets_in_each_epoch(programs):
             assert seen == [4] * 6, seen
         """
     )
+
+
+def test_tensors_from_files_which_torch_cannot_send():
+    np.zeros(8, "u1").tofile("data")
+    tensors = [torch.from_file("data", shared=shared, size=8, dtype=torch.uint8) for shared in (False, True)]
+    tensors[0][1] = 1  # or it would still show the file
+    assert written_by_rank(tensors) == [False, True] and np.fromfile("data", "u1")[0] == 7
+
+
+def test_kept_batches_can_be_sent_on():
+    loader = DataLoader(torch.ones(1, 1 << 20), num_workers=1, multiprocessing_context=spawnsafe.get_context())
+    (batch,) = loader
+    assert spawnsafe.run(lambda _: (int(batch.sum()), int(batch.numpy().sum())), warm=True) == [(1 << 20, 1 << 20)]
+    assert culprits(batch, batch.numpy()) == []

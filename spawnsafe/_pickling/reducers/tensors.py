@@ -76,12 +76,30 @@ def _check_device_storage(storage: Any, converter: Converter) -> None:
 
 
 def _shared_by_others(storage: Any, converter: Converter) -> Call | None:
-    """Return what loads as a CPU storage's memory, if that is shared and torch's reducer would not keep it so."""
-    if not converter.start.has_parents_state or storage.resizable():  # that is memory which torch has allocated
+    """Return what loads as a CPU storage's memory, if torch's reducer would part it from other processes, or fail."""
+    if storage.resizable() or not converter.destination.is_child:  # torch has allocated a resizable one
         return None
-    if storage.is_shared() and not storage.filename:
+    is_from_file = _is_from_file(storage, converter)
+    if storage.is_shared() and not is_from_file:
         return None
-    return mapped_memory.shared_buffer(storage.data_ptr(), storage.nbytes(), converter)
+    memory = mapped_memory.shared_buffer(storage.data_ptr(), storage.nbytes(), converter)
+    if not is_from_file:
+        return memory
+    converter.note("mapped", storage)
+    return memory or _attach(pickle.PickleBuffer(torch_internals.storage_memory(storage)), converter)
+
+
+def _is_from_file(storage: Any, converter: Converter) -> bool:
+    """`torch.from_file` keeps no descriptor. torch's reducer fails on that or, under the other strategy, copies."""
+    torch = sys.modules["torch"]
+    if not torch.UntypedStorage.is_shared(storage):
+        return False
+    if not converter.start.has_parents_state and torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+        return False
+    try:
+        return torch_internals.storage_descriptor(storage) < 0
+    except RuntimeError:  # it is shared by name
+        return False
 
 
 def _must_stay_in_place(storage: Any, converter: Converter) -> bool:
