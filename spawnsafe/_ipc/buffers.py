@@ -18,6 +18,8 @@ from spawnsafe._platform import anonymous_memory
 # A buffer's first byte says whether it is lent. Its contents start here.
 _START = ALIGNMENT
 _MOST_BUFFERS = 64
+_MOST_MAPS = 20_000  # Linux allows a process 65,530 by default
+_LONGEST_READ = 1 << 30
 # The ids of the borrowed maps that will be handed back. A fork copies views, and nobody knows when the last copy dies.
 _returnable: set[int] = set()
 if hasattr(os, "register_at_fork"):
@@ -98,7 +100,10 @@ class _Borrowed(mmap.mmap):
 
 def borrow(fd: int) -> memoryview:
     """Map a buffer that was lent to this process. It goes back when the last view of the result dies."""
-    with anonymous_memory.allocating(os.fstat(fd).st_size):
+    size = os.fstat(fd).st_size - _START
+    if len(_returnable) >= _MOST_MAPS and size <= _LONGEST_READ:
+        return memoryview(read(fd, size))
+    with anonymous_memory.allocating(size):
         memory = anonymous_memory.map_whole(fd, _Borrowed)
     _returnable.add(id(memory))
     return memoryview(memory)[_START:]

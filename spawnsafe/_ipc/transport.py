@@ -206,7 +206,7 @@ def collate_into_buffers(pid: int) -> None:
     torch = sys.modules["torch"]
 
     def allocate(stock: Callable[[], Any], size: int) -> Any:
-        if os.getpid() != pid or torch.utils.data.get_worker_info() is None:
+        if os.getpid() != pid:
             return stock()
         if size < _LARGE:
             return torch.UntypedStorage(size, device="cpu")

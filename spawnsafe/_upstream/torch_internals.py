@@ -91,14 +91,19 @@ def new_shared_storage(size: int) -> Any:
 
 
 def wrap_new_shared_storage(allocate: Callable[[Callable[[], Any], int], Any]) -> None:
-    """Have `allocate(stock, size)` make the CPU storages into which collate functions stack a batch."""
+    """Have `allocate(stock, size)` make the CPU storages into which a worker's collate function stacks a batch."""
     import torch
 
     stock = torch.UntypedStorage._new_shared
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
         make = functools.partial(stock, size, device=device)
-        return allocate(make, size) if torch.device(device).type == "cpu" else make()
+        if torch.device(device).type != "cpu" or torch.utils.data.get_worker_info() is None:
+            return make()
+        # New shared memory is all zeros, and a collate function that pads may count on that. torch's own does not.
+        caller = sys._getframe(1).f_back
+        is_torchs = caller is not None and caller.f_code is torch.utils.data._utils.collate.collate_tensor_fn.__code__
+        return allocate(make, size) if is_torchs else allocate(make, size).fill_(0)
 
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[assignment]
 

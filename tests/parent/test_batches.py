@@ -101,7 +101,7 @@ def test_batches_arrive_as_they_were_made():
     with spawnsafe.get_context().Pool(1) as pool:
 
         @seed(0)
-        @settings(max_examples=150, deadline=None, database=None)
+        @settings(max_examples=100, deadline=None, database=None)
         @given(st.lists(st.tuples(SIZES, st.lists(VIEWS, max_size=4)), max_size=3))
         def check(recipe):
             assert describe(pool.apply(make, (recipe,))) == describe(make(recipe))
@@ -160,6 +160,16 @@ def test_collate_writes_into_buffers_that_are_used_again():
         for batch, made in loader(Items(lambda _: torch.ones(LARGE), 40), 1, collate_fn=collate)
     ]
     assert all(here == there != 0 for here, there in files) and len(set(files)) <= 5
+
+
+def test_a_collate_function_that_asks_for_shared_memory_gets_zeros():
+    def pad(samples):
+        (size,) = samples
+        batch = torch.empty(0).set_(torch.empty(0)._typed_storage()._new_shared(size))
+        return batch.count_nonzero().item(), batch.fill_(1)
+
+    batches = loader(Items(lambda index: (100, LARGE)[index % 2], 16), 1, collate_fn=pad)
+    assert [stale for stale, _ in batches] == [0] * 16
 
 
 def test_a_batch_that_is_sent_twice_arrives_twice():

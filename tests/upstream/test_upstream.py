@@ -190,6 +190,17 @@ def test_tensors_and_storages():
     assert shared.is_shared()
     torch_internals.move_storage(storage, shared[8:])
     assert tensor.data_ptr() == shared.data_ptr() + 8
+    assert torch_internals.is_strided_rebuild(torch_internals.reduce_tensor_data(torch.ones(1))[0])
+
+
+@pytest.mark.linux
+def test_a_storage_in_a_file():
+    with tempfile.TemporaryFile() as file:
+        file.write(b"abc"), file.flush()
+        storage = torch_internals.storage_in_file(file.fileno(), 3)
+    assert storage.is_shared() and os.pread(torch_internals.storage_descriptor(storage), 3, 0) == b"abc"
+    rebuild, args = torch_internals.reduce_by_descriptor(storage)
+    assert rebuild(*args).data_ptr() == storage.data_ptr()
 
 
 @pytest.mark.filterwarnings("ignore")
