@@ -84,7 +84,7 @@ class _Converting:
     _link: transport.Link | None = None
 
     def __getstate__(self) -> Any:
-        return super().__getstate__(), self._maker, self._link and self._link.descriptors  # type: ignore[misc]
+        return super().__getstate__(), self._maker, self._link and self._link.descriptors
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state[0])  # type: ignore[misc]

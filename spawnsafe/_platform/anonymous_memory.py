@@ -94,7 +94,7 @@ class DescriptorPipe:
 
     def __init__(self, *inherited: system.InheritedFile) -> None:
         fds = [end.fd for end in inherited] or [end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)]
-        self._owners = list(map(connection.Connection, fds))  # these close without a warning when they are dropped
+        self._owners: list[Any] = list(map(connection.Connection, fds))  # a dropped socket would give a warning
         self._receiving, self._sending = ends = [_View(fileno=fd) for fd in fds]
         for end in ends:
             end.setblocking(True)  # whatever `socket.setdefaulttimeout` says

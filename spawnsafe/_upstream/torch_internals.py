@@ -105,14 +105,14 @@ def wrap_new_shared_storage(allocate: Callable[[Callable[[], Any], int], Any]) -
         is_torchs = caller is not None and caller.f_code is torch.utils.data._utils.collate.collate_tensor_fn.__code__
         return allocate(make, size) if is_torchs else allocate(make, size).fill_(0)
 
-    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[assignment]
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
 
 
 def storage_in_file(fd: int, size: int) -> Any:
     """Return a storage that torch takes for one of its own shared ones, and that has its own copy of the descriptor."""
     import torch
 
-    storage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)
+    storage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined]
     os.set_inheritable(storage_descriptor(storage), False)
     return storage
 
@@ -141,7 +141,7 @@ def move_storage(storage: Any, destination: Any) -> None:
     ours, theirs = ((ctypes.c_size_t * 4).from_address(each._cdata + 16) for each in (storage, destination))
     if (storage.data_ptr(), destination.data_ptr()) != (ours[0], theirs[0]):
         raise RuntimeError("spawnsafe can't share tensors with this build of torch; upgrade to torch 2.13 or later")
-    ours[:], theirs[:] = theirs[:], ours[:]
+    ours[:], theirs[:] = [*theirs], [*ours]
 
 
 def worker_error() -> Any:
