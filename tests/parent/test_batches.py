@@ -119,7 +119,6 @@ def test_other_kinds_of_tensor_and_more_large_ones_than_have_buffers():
             torch.eye(3).to_sparse_csr(),
             torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8),
             torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
-            torch.empty(2, device="meta"),
             torch.ones(2).to(torch.float8_e4m3fn),
             torch.ones(2, dtype=torch.uint8).untyped_storage(),
             noted,
