@@ -10,6 +10,7 @@ import mmap
 import os
 import select
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from multiprocessing import connection
@@ -20,7 +21,7 @@ from spawnsafe._platform import system
 Map = TypeVar("Map", bound=mmap.mmap)
 NAME = "spawnsafe-tensors"
 _LONGEST_LABEL, _MOST_PER_SEND = 256, 253
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 
 
 class Exhausted(RuntimeError):
@@ -37,10 +38,10 @@ def allocating(size: int) -> Iterator[None]:
 
 @functools.cache
 def is_available() -> bool:
-    try:
-        os.close(os.memfd_create(NAME))
-    except AttributeError:
+    if sys.platform != "linux" or not hasattr(_libc(), "memfd_create"):
         return False
+    try:
+        os.close(create(0))
     except OSError as error:  # a sandbox may forbid it
         return error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES)
     return True
@@ -48,7 +49,8 @@ def is_available() -> bool:
 
 def create(size: int) -> int:
     """Return the descriptor of a new file, which takes no memory until a part of it is reserved."""
-    fd = os.memfd_create(NAME)
+    if (fd := _libc().memfd_create(NAME.encode(), _MFD_CLOEXEC)) < 0:  # some of conda's Pythons lack `os.memfd_create`
+        raise _last_error()
     try:
         os.ftruncate(fd, size)
     except OSError:
@@ -66,8 +68,8 @@ def map_whole(fd: int, cls: type[Map]) -> Map:
     """Map a file. The map takes over the addresses of an empty one, because `mmap.mmap(fd)` would hold a descriptor."""
     memory = cls(-1, os.fstat(fd).st_size, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE)
     address, flags = address_of(memory), mmap.MAP_SHARED | mmap.MAP_POPULATE | _MAP_FIXED
-    if _mmap()(address, len(memory), mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0) != address:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if _libc().mmap(address, len(memory), mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0) != address:
+        raise _last_error()
     return memory
 
 
@@ -76,10 +78,15 @@ def address_of(memory: Any) -> int:
 
 
 @functools.cache
-def _mmap() -> Any:
-    pointer, number = ctypes.c_void_p, ctypes.c_int
-    signature = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_size_t, *[number] * 3, ctypes.c_long, use_errno=True)
-    return signature(("mmap", ctypes.CDLL(None)))
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+    libc.mmap.restype = ctypes.c_void_p
+    return libc
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class _View(socket.socket):
