@@ -81,5 +81,5 @@ def measure(method: str, size: int, workers: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    model = AutoModel.from_config(GPT2Config(n_layer=2, vocab_size=5000))
+    model = AutoModel.from_config(GPT2Config(n_layer=2, vocab_size=5000, bos_token_id=0, eos_token_id=0))
     print(json.dumps(measure(sys.argv[1], *map(int, sys.argv[3:]))))

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing import reduction
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from spawnsafe._base.gc_pause import OLDEST, gc_paused
+from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._base.inspection import is_storage
 from spawnsafe._ipc import shared_memory
 from spawnsafe._ipc.limits import ALIGNMENT
@@ -115,7 +115,7 @@ class MappedPayload:
         """
         stream, attachments, end = _Stream(self._map), self._attachments, self._segments[0][0].stop
         unpickler = tolerant_load.Unpickler(stream)
-        with load.attaching(attachments), gc_paused(OLDEST):
+        with load.attaching(attachments), gc_paused():
             while stream.map.tell() < end:
                 root = unpickler.load()
         del stream.map

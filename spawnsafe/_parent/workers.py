@@ -169,6 +169,14 @@ def _loader_arguments(process: Any) -> dict[str, Any]:
     return arguments if is_torchs and isinstance(arguments["data_queue"], queues.Queue) else {}
 
 
+def _forking_ahead(loader: Any, count: int, options: Options) -> contextlib.AbstractContextManager[None]:
+    if loader is None or not options.warm:
+        return contextlib.nullcontext()
+    from spawnsafe._warm import client
+
+    return client.forking_ahead(loader, count)
+
+
 def _calling_loader() -> Any:
     """Return the DataLoader whose iterator is starting a worker. torch hands it neither to us nor to the worker."""
     from torch.utils.data import DataLoader
@@ -185,7 +193,9 @@ def _start_loader_worker(process: Any, loader: dict[str, Any], popen: Popen, met
         common = object.__new__(type(process))
         vars(common).update(vars(process), **dict.fromkeys(mp_internals.process_identity(process)))
         mp_internals.replace_arguments(common, dict.fromkeys(own))
-        held[_STARTER] = _Starter(common, popen, method, options, remaining, _calling_loader())
+        owner = _calling_loader()
+        with _forking_ahead(owner, remaining, options):
+            held[_STARTER] = _Starter(common, popen, method, options, remaining, owner)
     starter, started = held[_STARTER], None
     try:
         for queue in (loader["index_queue"], loader["data_queue"]):

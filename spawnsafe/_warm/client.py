@@ -117,6 +117,20 @@ def reserve(
     return _starting(wait or list, for_ranks)
 
 
+@contextlib.contextmanager
+def forking_ahead(loader: Any, count: int) -> Iterator[None]:
+    """Begin to fork a loader's workers, which a `reserve_loaded` in the block takes if nothing has changed."""
+    if (templates := _client.templates) is not None:
+        with _client.lock:
+            templates.fork_ahead(loader, count)
+    try:
+        yield
+    finally:
+        if templates is not None:
+            with _client.lock:
+                templates.drop_ahead(loader)
+
+
 def reserve_loaded(start: LoaderStart, receiver: ReceiverImports) -> tuple[Popen, Part] | None:
     """Fork a loader's workers with the project imported, or return None. Say which part of the payload they lack."""
     with _client.lock:

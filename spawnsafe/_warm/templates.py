@@ -50,11 +50,15 @@ class _Loaded:
     is_unfit: bool = False
     # Shared storages are compared by address, so they must not be freed.
     storages: list[Any] = field(default_factory=list)
+    # Waits for workers that were asked for before it was known whether the contents still hold.
+    ahead: Callable[[], list[IdleChild]] | None = None
 
     def fork(self, contents: object, count: int, role: Role) -> list[IdleChild]:
         """Return idle children, or none unless the server has these contents."""
-        is_usable = self.server is not None and self.contents == contents and self.server.is_current()
-        return self.server.fork(count, role)() if self.server and is_usable else []
+        if self.server is None or self.contents != contents or not self.server.is_current():
+            return []
+        wait, self.ahead = self.ahead or self.server.fork(count, role), None
+        return wait()
 
     def replace(self, idle_children: list[IdleChild], modules: list[str], contents: object, load: Any) -> None:
         """Make an idle child the server, and have it call `load`."""
@@ -77,6 +81,9 @@ class _Loaded:
                 self.close()
 
     def close(self) -> None:
+        wait, self.ahead = self.ahead, None
+        for child in wait() if wait else ():
+            child.discard()
         server, self.server, self.storages = self.server, None, []
         if server is not None:
             server.close()
@@ -89,6 +96,16 @@ class Templates:
         self._source, self._project = source, _Loaded()
         self._templates: dict[int, _Loaded] = {}  # by the id of the loader
         util.Finalize(None, self.close, exitpriority=-100)
+
+    def fork_ahead(self, loader: Any, count: int) -> None:
+        """Have a loader's template fork, on another core, while this process packs the dataset to compare it."""
+        template = self._template_of(loader)
+        if template.server is not None and template.ahead is None:
+            template.ahead = template.server.fork(count, Role.WORKER)
+
+    def drop_ahead(self, loader: Any) -> None:
+        if (template := self._template_of(loader)).ahead is not None:
+            template.close()
 
     def fork(self, start: LoaderStart, with_imports: WithImports) -> tuple[list[IdleChild], Part] | None:
         """Return a loader's workers, and the part of the payload that they have yet to load."""
@@ -121,7 +138,7 @@ class Templates:
         for loaded in [*self._templates.values(), self._project]:
             if loaded.server is not None:
                 loaded.server.close_after_fork()
-                loaded.server = None
+                loaded.server = loaded.ahead = None
 
     def _template_of(self, loader: Any) -> _Loaded:
         if (key := id(loader)) not in self._templates:

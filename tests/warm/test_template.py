@@ -62,20 +62,20 @@ def test_a_template_lasts_until_something_changes(programs):
         def read(data):
             data.rows[1] += 1
             values = data.names[0], data.rows[0], data.rows[1], data.weights[0].item(), data.shared.item()
-            return *values, SETTINGS["scale"], globals()["ep" + "och"], os.environ.get("PHASE")
+            return *values, SETTINGS["scale"], getattr(sys.modules[__name__], "EPOCH".lower()), os.environ.get("PHASE")
+
+        def check(loads):
+            global epoch
+            epoch += 1
+            os.environ["PHASE"] = str(epoch)
+            values = data.names[0], data.rows[0], 1, data.weights[0].item(), data.shared.item()
+            assert list(loader) == [(*values, SETTINGS["scale"], epoch, str(epoch))] * 2
+            assert len(pids("load")) == loads, pids("load")
 
         if __name__ == "__main__":
             fields = {"names": ["a"], "rows": numpy.zeros(1 << 16), "weights": torch.zeros(1 << 19)}
             loader = loader_of(read, **fields, shared=torch.zeros(1).share_memory_())
             data, epoch = loader.dataset, 0
-
-            def check(loads):
-                global epoch
-                epoch += 1
-                os.environ["PHASE"] = str(epoch)
-                values = data.names[0], data.rows[0], 1, data.weights[0].item(), data.shared.item()
-                assert list(loader) == [(*values, SETTINGS["scale"], epoch, str(epoch))] * 2
-                assert len(pids("load")) == loads, pids("load")
 
             check(1), check(1)
             data.shared += 1
@@ -140,15 +140,14 @@ def test_workers_share_no_position_and_no_unseeded_stream(programs):
 def test_what_cannot_cross_a_fork_is_made_in_each_worker(programs):
     source = """
         def start_thread(data=None):
-            global THREAD
-            THREAD = threading.Thread(target=threading.Event().wait, daemon=True)
-            THREAD.start()
+            threading.Thread(target=threading.Event().wait, name="worker's", daemon=True).start()
 
         if os.environ.get("THREAD_ON_IMPORT"):
             start_thread()
 
         def look(data):
-            return os.getpid() in pids("load"), os.getpid() in pids("import"), globals()["THR" + "EAD"].is_alive()
+            names = [thread.name for thread in threading.enumerate()]
+            return os.getpid() in pids("load"), os.getpid() in pids("import"), "worker's" in names
 
         if __name__ == "__main__":
             loader = loader_of(look, on_load=start_thread)

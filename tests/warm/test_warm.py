@@ -243,6 +243,53 @@ def test_the_server_ends_with_a_parent_that_is_killed(programs):
     fail_on_leaks(lambda: [server] * system.is_alive(server))
 
 
+@pytest.mark.linux
+def test_the_server_learns_what_ranks_import_late(programs):
+    mark = "import os\nIMPORTED_BY = os.getpid()\n"
+    files = {"lazy/__init__.py": "", "lazy/part.py": mark, "lazy/tuned.py": f"{mark}LEVEL = os.environ.get('LEVEL')"}
+    source = """
+        import os, sys, lazy, spawnsafe
+
+        def late(rank):
+            import lazy.part, whole
+            return lazy.part.IMPORTED_BY == os.getpid(), whole.IMPORTED_BY == os.getpid()
+
+        def tune(rank):
+            os.environ["LEVEL"] = str(rank)
+            import lazy.tuned
+            return lazy.tuned.LEVEL
+
+        if __name__ == "__main__":
+            assert [spawnsafe.run(late, warm=True) for _ in range(2)] == [[(True, True)], [(False, True)]]
+            assert [spawnsafe.run(tune, nprocs=2, warm=True) for _ in range(3)] == [["0", "1"]] * 3
+    """
+    programs.script(source, env=install(programs, "lazy", files | {"whole.py": mark}))
+
+
+@pytest.mark.linux
+def test_what_torch_takes_from_pythonpath_keeps_the_start_warm(programs):
+    programs.write("extra/dill.py", "VERSION = 1\nextend = lambda use_dill=True: None\n")  # torch looks for it
+    source = """
+        import multiprocessing, os, pathlib, sys, warnings
+        sys.dont_write_bytecode = True
+        import dill, torch, spawnsafe
+
+        def look(rank):
+            with multiprocessing.Pool(1) as pool:
+                return dill.VERSION, pool.apply(is_warm), is_warm()
+
+        def is_warm():
+            return "spawnsafe-warm" in sys.orig_argv
+
+        if __name__ == "__main__":
+            warnings.simplefilter("error", spawnsafe.SpawnSafeWarning)
+            assert spawnsafe.run(look, warm=True) == [(1, True, True)]
+            pathlib.Path(dill.__file__).write_text("VERSION = 22\\nextend = lambda use_dill=True: None\\n")
+            assert spawnsafe.run(lambda rank: sys.modules["dill"].VERSION, warm=True, inherit=False) == [22]
+    """
+    programs.script(source, env={"PYTHONPATH": str(programs.folder / "extra")})
+
+
 def test_a_scan_of_the_environment_does_not_count_as_reading_it():
     with inputs.recording_variables() as names:
         os.environ.copy(), os.getenv("ASKED_FOR")
