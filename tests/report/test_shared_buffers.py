@@ -80,7 +80,8 @@ def test_where_the_system_lists_no_maps_the_owners_are_found(block, monkeypatch)
     monkeypatch.setattr(open_files, "IS_COMPLETE", False)
     views = [view for memory in portable_buffers(block) for view in views_of(memory)]
     assert written_by_rank(views, inherit=True) == [True] * len(views)
-    assert culprits(np.frombuffer(mmap.mmap(-1, 8))) == ["shared-memory"]
+    from_file = torch.from_file("tensor", shared=True, size=8)
+    assert culprits(np.frombuffer(mmap.mmap(-1, 8)), from_file) == ["shared-memory"] * 2
 
 
 def test_private_memory_and_torchs_start_give_copies():

@@ -85,6 +85,8 @@ def _shared_by_others(storage: Any, converter: Converter) -> Call | None:
     memory = mapped_memory.shared_buffer(storage.data_ptr(), storage.nbytes(), converter)
     if not is_from_file:
         return memory
+    if memory is None and storage.filename and converter.start.has_parents_state:  # only Linux finds its map
+        raise Unsendable("shared-memory")
     converter.note("mapped", storage)
     return memory or _attach(pickle.PickleBuffer(torch_internals.storage_memory(storage)), converter)
 
