@@ -166,7 +166,8 @@ def _loader_arguments(process: Any) -> dict[str, Any]:
         return {}
     arguments = dict(zip(target.__code__.co_varnames, args, strict=False))
     is_torchs = target.__module__.startswith("torch") and arguments.keys() >= _LOADER_PARAMETERS
-    return arguments if is_torchs and isinstance(arguments["data_queue"], queues.Queue) else {}
+    # The Process that is packed for all workers has None in place of what is each one's own.
+    return arguments if is_torchs and isinstance(arguments["data_queue"], queues.Queue | None) else {}
 
 
 def _forking_ahead(loader: Any, count: int, options: Options) -> contextlib.AbstractContextManager[None]:
