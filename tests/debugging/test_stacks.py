@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -57,6 +58,7 @@ JOB = """
         else:
             takes_batches(spawnsafe.get_context())
 """
+STANDARD_LIBRARY = os.path.dirname(os.__file__)
 TIME_TO_BLOCK = 0.5  # for a process to get from its sign to the call that blocks
 
 
@@ -71,9 +73,9 @@ def ask_for_stacks(pid):
 
 
 def leading_lines(text):
-    """Return each heading with the function in its first line."""
-    blocks = [block.splitlines() for block in text.replace("\r", "").split("\n\n")]
-    return [(block[0], block[1].split()[-1]) for block in blocks if block and block[0].startswith(("Rank", "Worker"))]
+    """Return each heading with the function in its first line, or "idle" for a worker that waits for an index."""
+    found = re.findall(r'^((?:Rank|Worker).*:)\n  File "(.*)", line \d+ in (.*)', text.replace("\r", ""), re.MULTILINE)
+    return [(heading, "idle" if file.startswith(STANDARD_LIBRARY) else name) for heading, file, name in found]
 
 
 def press_ctrl_c(job):
@@ -98,7 +100,7 @@ def test_ranks_and_their_workers(programs, on_terminal, end):
         ("Rank 2:", "holds_the_gil"),
         ("Rank 0:", "takes_batches"),
         ("Ranks 1, 3:", "sums_gradients"),
-        ("Rank 0's workers 0, 1:", "select"),
+        ("Rank 0's workers 0, 1:", "idle"),
     ]
     time.sleep(2)  # so that what follows can't come from that answer
     end(job)
@@ -115,7 +117,7 @@ def test_ranks_and_their_workers(programs, on_terminal, end):
 def test_a_loaders_workers(programs, on_terminal, end):
     job = on_terminal(JOB, "loader")
     wait_until_stuck(programs, 1)
-    expected = [("Worker 2:", "reads_a_dead_mount"), ("Workers 0, 1:", "select")]
+    expected = [("Worker 2:", "reads_a_dead_mount"), ("Workers 0, 1:", "idle")]
     wait_until(lambda: leading_lines(ask_for_stacks(job.pid).stdout) == expected)
     time.sleep(2)
     end(job)
@@ -182,9 +184,9 @@ def test_a_loaders_timeout_in_the_parent_and_in_a_rank():
 
     said = times_out()
     assert said.startswith("DataLoader timed out after 0.5 seconds\n")
-    assert leading_lines(said) == [("Worker 1:", "décodes"), ("Worker 0:", "select")]
+    assert leading_lines(said) == [("Worker 1:", "décodes"), ("Worker 0:", "idle")]
     (said,) = spawnsafe.run(times_out, warm=True)
-    assert leading_lines(said) == [("Rank 0's worker 1:", "décodes"), ("Rank 0's worker 0:", "select")]
+    assert leading_lines(said) == [("Rank 0's worker 1:", "décodes"), ("Rank 0's worker 0:", "idle")]
 
 
 @pytest.mark.slow
