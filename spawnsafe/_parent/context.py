@@ -27,14 +27,15 @@ class SpawnProcess(context.SpawnProcess):
 
 
 class Context(context.SpawnContext):
-    def __init__(self, warm: Any, inherit: Any) -> None:
+    def __init__(self, warm: Any, inherit: Any, is_copy: bool = False) -> None:
         is_default = (warm, inherit) == SpawnProcess._spawnsafe_options
         namespace = {"_spawnsafe_options": (warm, inherit)}
         self.Process = SpawnProcess if is_default else type("SpawnProcess", (SpawnProcess,), namespace)  # type: ignore[misc]
-        workers.start_early(workers.worker_options(warm, inherit))
+        if not is_copy:  # each worker may get a copy among the globals
+            workers.start_early(workers.worker_options(warm, inherit))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Context, self.Process._spawnsafe_options  # type: ignore[attr-defined]
+        return Context, (*self.Process._spawnsafe_options, True)  # type: ignore[attr-defined]
 
     def Queue(self, maxsize: int = 0) -> Any:
         return queues.converting(queues.Queue(maxsize, ctx=self))
