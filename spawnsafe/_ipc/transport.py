@@ -26,6 +26,8 @@ from spawnsafe._pickling.message_tensors import MessageTensors, View, used_parts
 from spawnsafe._platform import anonymous_memory
 from spawnsafe._upstream import torch_internals
 
+# Up to this size a storage travels whole, however little of it is used.
+_SMALL = 1 << 14
 # From this size a storage has a buffer to itself. A smaller one is copied out, so that keeping it keeps nothing else.
 _LARGE = 1 << 20
 _MOST_LARGE = 16
@@ -53,7 +55,7 @@ class Contents:
         if shares:
             shared_memory.share_for_message([storage for storage, _ in tensors.storages.values()])
         table = [self._place(storage, views, shares) for storage, views in tensors.storages.values()]
-        is_plain = all(place is None or type(place) is int for _, place, _ in table)
+        is_plain = {type(entry[1]) for entry in table} <= {int, type(None)}
         self._table = pickle.dumps(table) if is_plain else bytes(ForkingPickler.dumps(table))
 
     def _place(self, storage: Any, views: list[View], shares: bool) -> tuple[int, Any, list[View]]:
@@ -61,6 +63,9 @@ class Contents:
         size, address = storage.nbytes(), storage.data_ptr()
         if size and (shares or storage.is_shared()):
             return size, storage, views
+        if size <= _SMALL:
+            self._parts.append((address, size))
+            return size, None, views
         if self._can_lend(size) and (buffer := buffers.pool().lend_at(address)):
             return size, self._add(buffer), views
         used, parts, moved = used_parts(address, size, views)

@@ -16,8 +16,6 @@ from spawnsafe._pickling.reducers import find_code_conversion, tensors
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals, torch_internals
 
-# Up to this size a storage travels whole, however little of it is used.
-_SMALL_STORAGE = 1 << 14
 _LARGEST_ITEM = 16
 
 # A tensor: its number in the message, its dtype, and its offset, shape and strides in its storage.
@@ -37,12 +35,11 @@ class MessageTensors:
         torch, cls = sys.modules.get("torch"), type(obj)
         if torch is None:
             return NotImplemented
-        if cls is torch.UntypedStorage and obj.device.type == "cpu":
-            return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj),)
-        if not issubclass(cls, torch.Tensor):
-            return NotImplemented
-        if cls not in (torch.Tensor, torch.nn.Parameter):
-            return NotImplemented if cls in mp_internals.forking_reducers() else self._convert(obj)
+        if cls is not torch.Tensor and cls is not torch.nn.Parameter:
+            if cls is torch.UntypedStorage and obj.device.type == "cpu":
+                return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj),)
+            is_ours = issubclass(cls, torch.Tensor) and cls not in mp_internals.forking_reducers()
+            return self._convert(obj) if is_ours else NotImplemented
         if not obj.is_cpu or obj.layout is not torch.strided or obj.is_nested or not obj.is_leaf:
             return NotImplemented  # torch's reducer refuses it, or takes it apart into storages
         if obj.__dict__:
@@ -77,8 +74,6 @@ def used_parts(address: int, size: int, views: list[View]) -> tuple[int, list[tu
 
     Return the size of what is left, the address and length of each part, and the views as they lie in the joined parts.
     """
-    if size <= _SMALL_STORAGE:
-        return size, [(address, size)], views
     spans = list(map(_span, views))
     starts: list[int] = []
     stops: list[int] = []
