@@ -128,7 +128,7 @@ def test_a_refusal_names_the_loaders_argument():
     data = Items(abs)
     data.labels = (label for label in "ab")
     with pytest.raises(spawnsafe.PreflightError) as caught:
-        iter(loader(data))
+        iter(loader(data, multiprocessing_context=spawnsafe.get_context(inherit=False)))
     assert [culprit.path for culprit in caught.value.report.culprits] == ["dataset.labels"]
 
 

@@ -211,7 +211,7 @@ def test_spares_import_ahead_of_need_and_take_on_the_moment(programs):
         if __name__ == "__main__":
             client._new_source = lambda: (Spares(), None)  # as on Windows and macOS
             facts = Facts()
-            facts.counter = torch.zeros(2)
+            facts.counter = torch.zeros(2).share_memory_()
             loader = torch.utils.data.DataLoader(
                 facts, None, num_workers=2, multiprocessing_context=spawnsafe.get_context()
             )
