@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from multiprocessing import reduction
+from multiprocessing import pool, queues, reduction
 from typing import TYPE_CHECKING, Any
 
 from spawnsafe._upstream import mp_internals
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from spawnsafe._project.receiver_imports import ReceiverImports
     from spawnsafe._upstream.python_internals import Channel
 
+_STOCK_TASK_LOOP = getattr(pool.Pool, mp_internals.TASK_LOOP)
 _originals: dict[tuple[type, str], Any] = {}
 # What this process's spawned children can find by name, once it has any.
 children: ReceiverImports | None = None
@@ -41,6 +42,7 @@ def install(start: Callable[[Any, Popen, str], Any]) -> None:
             staticmethod(functools.partial(_start, start, mp_internals.stock_popen(method), method)),
         )
     _replace(reduction.ForkingPickler, "dumps", classmethod(_dumps))
+    _replace(pool.Pool, mp_internals.TASK_LOOP, staticmethod(_send_tasks))
 
 
 def uninstall() -> None:
@@ -64,6 +66,18 @@ def _dumps(cls: type, obj: Any, protocol: int | None = None) -> memoryview:
     if cls is not reduction.ForkingPickler:  # a subclass has its own reducers
         return _originals[reduction.ForkingPickler, "dumps"].__func__(cls, obj, protocol)
     return dumps(obj, protocol)
+
+
+def _send_tasks(tasks: Any, put: Callable[[Any], None], results: Any, *rest: Any) -> None:
+    """Run a Pool's loop that sends the tasks. A subclass with queues of its own may never reach `ForkingPickler`."""
+
+    def put_with_state(task: Any) -> None:
+        from spawnsafe._pickling import messages
+
+        put(messages.for_another_pickler(task, mp_internals.queue_writer(results)))
+
+    is_foreign = hasattr(results, "_writer") and not isinstance(results, queues.SimpleQueue)
+    _STOCK_TASK_LOOP(tasks, put_with_state if is_foreign else put, results, *rest)
 
 
 def dumps(

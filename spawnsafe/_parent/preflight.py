@@ -44,6 +44,7 @@ class Request:
     is_first: Callable[[], bool]
     runs_anything: bool = True  # false for a DataLoader's workers, which run only what they are sent
     to_forks: bool = False  # `xmp.spawn` pickles for forked ranks too
+    last_steps: tuple[Call, ...] = ()  # for torch's start only
     # What an earlier attempt has shown: why torch's start fails, and whether children can import the script.
     torch_failure: str = ""
     can_import_script: bool = True
@@ -76,6 +77,12 @@ def prepare(request: Request) -> Prepared:
     return _with_parents_state(packer, request)
 
 
+def prepare_state_alone(receiver: ReceiverImports, options: Options) -> Prepared:
+    """Pack the parent's state for workers that are already running."""
+    start = Start("torch could not have run the task", packages=options.inherit.packages)
+    return _with_parents_state(Packer(None, Destination.CHILD, receiver, start=start), Request(None, options, 0, bool))
+
+
 def _reason_for_parents_state(options: Options) -> str:
     return (
         "the program has asked for what fork does" if options.replaces_fork else "inherit is on" * bool(options.inherit)
@@ -86,7 +93,7 @@ def _as_torch_would(packer: Packer, request: Request) -> Prepared:
     """Pack for torch's start, or raise TorchCannotSend."""
     check = packer.on_conversion = StockCheck(packer.root, may_recurse=not can_overflow_stack())
     if request.options.inherit.on is None:
-        packer.last_steps = functools.partial(_stale_reads_steps, request.is_first)
+        packer.last_steps = functools.partial(_last_steps, request)
     prepared = run(packer, request.nprocs, request.options.verbose)
     payload, packer.on_conversion = prepared.payload, None
     if payload.culprits or (any(note.kind == "deep" for note in payload.notes) and not can_overflow_stack()):
@@ -100,9 +107,9 @@ def _as_torch_would(packer: Packer, request: Request) -> Prepared:
     return prepared
 
 
-def _stale_reads_steps(is_first: Callable[[], bool], payload: Payload) -> list[Call]:
+def _last_steps(request: Request, payload: Payload) -> list[Call]:
     reads = manifest.of_reads(payload.converter.reachable)
-    return [Call(manifest.warn_of_stale_reads, reads, is_first)] if reads.checksums else []
+    return [*request.last_steps, *[Call(manifest.warn_of_stale_reads, reads, request.is_first)] * bool(reads.checksums)]
 
 
 def _with_parents_state(packer: Packer, request: Request) -> Prepared:

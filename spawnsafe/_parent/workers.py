@@ -17,11 +17,11 @@ from typing import Any
 from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._base.options import Options, read_options
 from spawnsafe._base.tracebacks import short_traceback
-from spawnsafe._child import worker
+from spawnsafe._child import late_state, worker
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen, spawn_child
 from spawnsafe._ipc.protocol import ChildConfig
-from spawnsafe._parent import default_loaders, multiprocessing_patches, preflight, script_trial, stacks
+from spawnsafe._parent import default_loaders, multiprocessing_patches, pool_state, preflight, script_trial, stacks
 from spawnsafe._pickling.converter import Call, labelled
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer, Payload
@@ -108,11 +108,7 @@ class _Starter(contextlib.ExitStack):
         self, process: Any, popen: Popen, method: str, options: Options, count: int = 1, loader: Any = None
     ) -> None:
         super().__init__()
-        is_first = functools.partial(worker.has_name, process.name)
-        request = preflight.Request(
-            labelled("process", process), options, 0, is_first, runs_anything=not _loader_arguments(process)
-        )
-        packer, payload, report = script_trial.prepare(request)
+        packer, payload, report = _prepare(process, options)
         if not report.ok:
             raise findings.refusal(report)
         self.receiver, self._popen = packer.receiver, popen
@@ -157,6 +153,22 @@ class _Starter(contextlib.ExitStack):
             call = Call(worker.end_with_parent, own) if ends_with_parent else own
             popen = spawn_child(process.name, stacks.for_child(call), self._popen, server_imports_main)
             return popen if trial.passes(popen) else None
+
+
+def _prepare(process: Any, options: Options) -> preflight.Prepared:
+    is_first, is_pools = functools.partial(worker.has_name, process.name), mp_internals.is_pool_worker(process)
+    request = preflight.Request(
+        labelled("process", process),
+        options,
+        0,
+        is_first,
+        runs_anything=not _loader_arguments(process),
+        last_steps=(Call(late_state.remember_import),) * is_pools,
+    )
+    prepared = script_trial.prepare(request)
+    if is_pools and options.inherit.on is None and not prepared.packer.start.has_parents_state:
+        pool_state.offer(prepared.packer.receiver, options)
+    return prepared
 
 
 def _loader_arguments(process: Any) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def dumps(
             raise
     else:
         if pickler.reader is not None and pickler.reader.is_pool_worker:
-            _append_guarded_globals(stream, _missing_globals(pickler, pickler.reader.imports), pickler.reader.imports)
+            return _with_what_the_task_lacks(stream, pickler, pickler.reader.imports)
         return stream.getbuffer()
     raise refuse(payload)
 
@@ -155,6 +155,27 @@ def _dumps_for(
     return stream.getbuffer()
 
 
+def _with_what_the_task_lacks(stream: io.BytesIO, pickler: _MessagePickler, imports: ReceiverImports) -> memoryview:
+    """Finish a task's pickle. If torch's start could not have run it, the worker first takes the parent's state."""
+    missing = _missing_globals(pickler, imports)
+    is_converted = pickler.converter is not None and bool(pickler.converter.notes)
+    take_state = imports.state_step() if imports.state_step and (missing or is_converted) else None
+    _append_guarded_globals(stream, [name for name in missing if name not in (imports.inherited or ())], imports)
+    if take_state is None:
+        return stream.getbuffer()
+    return memoryview(pickle.dumps(Call(_rebuild.last, take_state, Call(pickle.loads, stream.getvalue()))))
+
+
+def for_another_pickler(task: Any, writer: Any) -> Any:
+    """Return what to send for the task of a pool that has a pickler of its own. `writer` is one of its connections."""
+    imports = sent_connections.get(writer)
+    if imports is None or imports.state_step is None or imports.script is None or task is None:
+        return task
+    (reachable := ReachableCode()).add(task)
+    lacks_globals = any(inferred.missing_globals(reachable, imports.script))
+    return Call(_rebuild.last, imports.state_step(), task) if lacks_globals else task
+
+
 def _append_guarded_globals(stream: io.BytesIO, names: list[str], imports: ReceiverImports) -> None:
     """Add some of the script's globals to a task's finished pickle."""
     pickles = []
@@ -184,7 +205,7 @@ def _missing_globals(pickler: _MessagePickler, imports: ReceiverImports) -> list
             reachable.add_class_of_instance(thing) if thing in pickler.instance_classes else reachable.add(thing)
         names = [read.name for read in inferred.missing_globals(reachable, imports.script)] if imports.script else []
         imports.missing_globals[key] = names, pickler.by_name
-    return [name for name in imports.missing_globals[key][0] if name not in (imports.inherited or ())]
+    return imports.missing_globals[key][0]
 
 
 def _load_globals(pickles: list[bytes]) -> None:

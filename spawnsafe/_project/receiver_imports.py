@@ -7,7 +7,7 @@ import importlib.machinery
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from spawnsafe._base.inspection import namespace_of
@@ -32,6 +32,8 @@ class ReceiverImports:
         self.names_to_confirm: list[tuple[str, str]] = []
         # The script's globals that `inherit` has brought, which a task need not bring again.
         self.inherited: frozenset[str] | None = None
+        # For a pool's worker with torch's start: gives the step that makes it fetch the parent's state.
+        self.state_step: Callable[[], Any] | None = None
         # For a pool's tasks: the globals that the receiver lacks, by the ids of the code that reads them.
         self.missing_globals: dict[tuple[int, ...], tuple[list[str], object]] = {}
 

@@ -50,6 +50,10 @@ def start_methods() -> dict[str, Any]:
 POPEN_HOOK = "_Popen"
 
 
+# The static method of Pool that sends each task. Its first parameters are the tasks, `put` and the queue of results.
+TASK_LOOP = "_handle_tasks"
+
+
 def pickling_process_types() -> dict[str, type]:
     """Return the Process class of each start method that pickles it."""
     return {name: start_methods()[name].Process for name in ("spawn", "forkserver") if name in start_methods()}
@@ -178,6 +182,36 @@ def drop_current_call() -> None:
     from multiprocessing import current_process
 
     vars(current_process()).update(_target=None, _args=(), _kwargs={})
+
+
+def is_pool_worker(process: Any) -> bool:
+    return getattr(process_call(process)[0], "__module__", None) in (
+        "multiprocessing.pool",
+        "concurrent.futures.process",
+    )
+
+
+def popen_of(process: Any) -> Any:
+    return process._popen
+
+
+def serve_repeatedly(send: Callable[[Any, int], None]) -> tuple[Any, Callable[[], object]]:
+    """Call `send(connection, pid)` for each child that connects. Return the address, and what ends this."""
+    from multiprocessing import resource_sharer
+
+    def send_and_stay(connection: Any, pid: int) -> None:
+        sharer._cache[address[1]] = send_and_stay, int  # the sharer has just dropped the entry
+        send(connection, pid)
+
+    sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
+    address = sharer.register(send_and_stay, int)
+    return address, lambda: sharer._cache.pop(address[1], None)
+
+
+def connect_to_parent(address: Any) -> Any:
+    from multiprocessing import resource_sharer
+
+    return resource_sharer._resource_sharer.get_connection(address)  # type: ignore[attr-defined]
 
 
 def let_worker_loops_catch(error_class: type[BaseException]) -> None:
