@@ -12,7 +12,6 @@ import functools
 import importlib
 import importlib.util
 import io
-import linecache
 import marshal
 import multiprocessing
 import os
@@ -26,40 +25,10 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from spawnsafe._received import MAIN_NAMES, ModuleGlobals, find_namesake, namespace, received
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 
 FORMAT = 2
-MAIN_NAMES = ("__main__", "__mp_main__")
-Home = types.ModuleType | dict[str, Any]
-# The global through which a namespace keeps its entry in `homes` alive.
-HOME_KEY = "__spawnsafe_home__"
-
-
-class _HomeEntry:
-    """Holds a home, because a dictionary can't be referred to weakly."""
-
-    def __init__(self, home: Home) -> None:
-        self.home = home
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()  # for another library's pickler that takes a whole namespace
-
-
-# What has travelled by value, under the token that it has in every process.
-classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-class_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-homes: weakref.WeakValueDictionary[str, _HomeEntry] = weakref.WeakValueDictionary()
-_lasting_homes: list[_HomeEntry] = []
-# The tokens that came from another process, and so are known there.
-arrived: set[str] = set()
-# A child that imports no script puts its empty `__main__` here, for the sender's to move into.
-empty_main: list[types.ModuleType] = []
-
-# Functions and classes are made empty and then filled. One that this process already had is never
-# listed here, which keeps a load from rewriting it.
-_unfinished: dict[int, object] = {}
-# The globals that a sender has supplied.
-_provided: set[tuple[int, str]] = set()
 _patching_hooks = threading.RLock()
 
 
@@ -105,52 +74,39 @@ def import_if_possible(name: str) -> None:
         importlib.import_module(name)
 
 
-def home(token: str | None, name: str, file: str | None, package: str | None) -> Home:
+def home(token: str | None, name: str, file: str | None, package: str | None) -> ModuleGlobals:
     """Return where code that came by value keeps its globals. Without a token, that is a new namespace.
 
     `file` is given when the sender had the module in `sys.modules`: one here from the same file is that module.
     """
-    if token is not None and (entry := homes.get(token)) is not None:
-        return entry.home
-    found: Home
+    if token is not None and (entry := received.entries.get(token)) is not None:
+        return entry.module_globals
+    found: ModuleGlobals
     found = made = types.ModuleType(name)
     vars(made).update(__package__=package, __builtins__=vars(builtins))
     del made.__doc__  # or the sender's could not be provided
     if token is not None:
         present = sys.modules.get(name)
-        if name in MAIN_NAMES and empty_main:
-            found = empty_main.pop()
+        if name in MAIN_NAMES and received.empty_main:
+            found = received.empty_main.pop()
         elif file is not None and getattr(present, "__file__", None) == file:
             found = imported_globals(name) if name in MAIN_NAMES else imported_module(name)
         # A pool's worker keeps its globals from one task to the next.
-        add_home(token, found, lasting=found is not made or multiprocessing.parent_process() is not None)
-        arrived.add(token)
+        received.add_globals(token, found, lasting=found is not made or multiprocessing.parent_process() is not None)
+        received.arrived.add(token)
     return found
 
 
-def add_home(token: str, home: Home, lasting: bool) -> None:
-    """Record a home under a token. Unless it is `lasting`, the record goes when nothing else uses its globals."""
-    entry = homes[token] = _HomeEntry(home)
-    if lasting:
-        _lasting_homes.append(entry)
-    else:
-        namespace(home)[HOME_KEY] = entry
+def module(module_globals: ModuleGlobals) -> types.ModuleType:
+    return sys.modules[module_globals["__name__"]] if isinstance(module_globals, dict) else module_globals
 
 
-def namespace(home: Home) -> dict[str, Any]:
-    return home if isinstance(home, dict) else vars(home)
-
-
-def module(home: Home) -> types.ModuleType:
-    return sys.modules[home["__name__"]] if isinstance(home, dict) else home
-
-
-def provide(home: Home, name: str, value: Any) -> None:
+def provide(module_globals: ModuleGlobals, name: str, value: Any) -> None:
     """Give a global the sender's value, unless this process has its own."""
-    target = namespace(home)
+    target = namespace(module_globals)
     if name not in target:
         target[name] = value
-        _provided.add((id(target), name))
+        received.provided.add((id(target), name))
     if target.get("__name__") == "__mp_main__" and target is mp_internals.script_globals():
         vars(sys.modules["__main__"]).setdefault(name, value)
 
@@ -164,59 +120,38 @@ def code(magic: bytes, python: str, data: bytes) -> types.CodeType:
     return marshal.loads(data)
 
 
-def source(filename: str, lines: list[str]) -> None:
-    linecache.cache.setdefault(filename, (sum(map(len, lines)), None, lines, filename))
-
-
 def cell() -> types.CellType:
     return types.CellType()
 
 
-def function(home: Home, body: types.CodeType, cells: tuple[types.CellType, ...], name: str | None) -> Any:
+def function(
+    module_globals: ModuleGlobals, body: types.CodeType, cells: tuple[types.CellType, ...], name: str | None
+) -> Any:
     """Make an empty function. `name` is what the sender's module called it, if anything."""
-    present = namespace(home).get(name) if name else None
+    present = namespace(module_globals).get(name) if name else None
     if isinstance(present, types.FunctionType) and present.__code__ == body:
         return present
-    made = types.FunctionType(body, namespace(home), None, None, cells)
-    _unfinished[id(made)] = made
+    made = types.FunctionType(body, namespace(module_globals), None, None, cells)
+    received.unfinished[id(made)] = made
     return made
-
-
-def own_function(home: Home, body: types.CodeType, cells: tuple[types.CellType, ...], name: str | None) -> Any:
-    """Do as `function` does, but never take a function that a sender supplied earlier for this one."""
-    return function(home, body, cells, None if (id(namespace(home)), name) in _provided else name)
 
 
 def sentinel(owner: types.FunctionType, name: str, copy: object) -> object:
     return owner.__globals__.get(name, copy)
 
 
-def by_value_class(token: str, twin: tuple[str, str] | None, make: Callable[..., type], *args: Any) -> type:
-    """Make an empty class, unless this process has it: by its token, or as the `twin` of that module and name."""
-    found = classes.get(token)
-    if found is None and twin is not None:
-        found = _twin(*twin)
-        if found is not None and class_tokens.get(found) in arrived:
+def by_value_class(token: str, namesake: tuple[str, str] | None, make: Callable[..., type], *args: Any) -> type:
+    """Make an empty class, unless this process has it: by its token, or as the `namesake` of that module and name."""
+    found = received.classes.get(token)
+    if found is None and namesake is not None:
+        found = find_namesake(*namesake)
+        if found is not None and received.has_class(found):
             found = None  # an earlier definition, which the sender has since replaced
     if found is None:
         found = make(*args)
-        _unfinished[id(found)], class_tokens[found] = found, token
-        arrived.add(token)
-    return classes.setdefault(token, found)
-
-
-def _twin(module_name: str, qualname: str) -> type | None:
-    found: Any = sys.modules.get("__main__" if module_name in MAIN_NAMES else module_name)
-    for part in qualname.split("."):
-        found = getattr(found, part, None)
-    return found if isinstance(found, type) and found.__qualname__ == qualname else None
-
-
-def known_class(token: str, module_name: str, qualname: str) -> type:
-    found = classes[token] if token in classes else _twin(module_name, qualname)
-    if found is None:
-        raise pickle.UnpicklingError(f"the class {module_name}.{qualname} was never sent to this process")
-    return found
+        received.unfinished[id(found)], received.class_tokens[found] = found, token
+        received.arrived.add(token)
+    return received.classes.setdefault(token, found)
 
 
 def class_without_hook(owner: type, make: Callable[..., type], *args: Any) -> type:
@@ -270,8 +205,9 @@ def empty_enum(metaclass: Any, name: str, bases: tuple[type, ...], body: dict[st
 def _has_done_its_work(owner: type, *hooks: str) -> bool:
     """Return whether a class came by value, and so did every container that its hooks may have added a class to."""
     functions = [getattr(hook, "__func__", hook) for hook in map(vars(owner).get, hooks)]
-    return class_tokens.get(owner) in arrived and not any(
-        isinstance(hook.__globals__.get(name), dict | list | set) and (id(hook.__globals__), name) not in _provided
+    return received.has_class(owner) and not any(
+        isinstance(hook.__globals__.get(name), dict | list | set)
+        and (id(hook.__globals__), name) not in received.provided
         for hook in functions
         if isinstance(hook, types.FunctionType)
         for name in hook.__code__.co_names
@@ -306,14 +242,14 @@ def _subclass_hooks_off(bases: tuple[type, ...]) -> Iterator[None]:
 
 def fill_class(cls: type, name: str, sender: int, fingerprints: tuple[int, ...], value: Any) -> None:
     """Set an attribute of a new class. `sender` and `fingerprints` are in saved files, and mean nothing."""
-    if id(cls) in _unfinished:
+    if id(cls) in received.unfinished:
         _set_class_attribute(cls, name, value)
 
 
 def finish_class(cls: type, state: tuple[object, int, list[str]]) -> None:
     """End the load of a class. The state is its steps, an unused number, and the names of its attributes in order."""
     _, _, names = state
-    if _unfinished.pop(id(cls), None) is not None:
+    if received.unfinished.pop(id(cls), None) is not None:
         _register_with_bases(cls)
         python_internals.order_class_attributes(cls, names)
 
@@ -330,7 +266,7 @@ def _register_with_bases(cls: type) -> None:
     owners = (owner for owner in _hook_owners(cls.__mro__[1:]) if not _has_done_its_work(owner, "__init_subclass__"))
     if (owner := next(owners, None)) is None:
         return
-    copies = {base: dict(vars(base)) for base in cls.__mro__ if class_tokens.get(base) in arrived}
+    copies = {base: dict(vars(base)) for base in cls.__mro__ if received.has_class(base)}
     for base, attributes in copies.items():
         for name, value in attributes.items():
             if type(value) in (dict, list, set):
@@ -357,22 +293,22 @@ def type_variable(kind: str, args: tuple[Any, ...], options: dict[str, Any]) -> 
 
 
 def fill_attribute(owner: object, name: str, value: Any) -> None:
-    if id(owner) in _unfinished:
+    if id(owner) in received.unfinished:
         setattr(owner, name, value)
 
 
 def fill_cell(owner: Any, index: int, value: Any) -> None:
-    if id(owner) in _unfinished:
+    if id(owner) in received.unfinished:
         owner.__closure__[index].cell_contents = value
 
 
 def fill_member(owner: Any, member: str, name: str, value: Any) -> None:
-    if id(owner) in _unfinished:
+    if id(owner) in received.unfinished:
         vars(owner[member])[name] = value
 
 
 def finish(owner: object, steps: object) -> None:
-    _unfinished.pop(id(owner), None)
+    received.unfinished.pop(id(owner), None)
 
 
 def method(function: Callable[..., Any], owner: object) -> types.MethodType:

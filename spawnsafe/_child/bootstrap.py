@@ -14,6 +14,7 @@ from spawnsafe._child.failure import MissingGlobalError
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
 from spawnsafe._project.sources import KeptFinder
+from spawnsafe._received import received
 from spawnsafe._upstream import mp_internals
 
 # What a warm start has put off until the child has its own variables.
@@ -56,4 +57,4 @@ def _import_main_script(how: Mapping[str, str], kept: KeptFinder | None) -> None
     if how:
         spawn.prepare(dict(how))
     elif mp_internals.is_bootstrapping():  # the parent's code comes by value, and takes over the empty `__main__`
-        _rebuild.empty_main.append(sys.modules["__main__"])
+        received.empty_main.append(sys.modules["__main__"])

@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from spawnsafe import _rebuild
 from spawnsafe._project import main_guard
 from spawnsafe._project.main_guard import Guard
+from spawnsafe._received import received
 from spawnsafe._upstream import mp_internals
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -129,7 +129,7 @@ def _read_script(path: str, module: str | None, tree: ast.Module, launch_line: i
 
 
 def _main_came_by_value() -> bool:
-    return any(entry.home is sys.modules["__main__"] for entry in list(_rebuild.homes.values()))
+    return any(entry.module_globals is sys.modules["__main__"] for entry in list(received.entries.values()))
 
 
 def _record_statements(script: Script, statements: Iterable[ast.stmt], launch_line: int) -> None:

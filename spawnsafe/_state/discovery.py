@@ -18,7 +18,7 @@ import types
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from spawnsafe import _rebuild
+from spawnsafe import _rebuild, _received
 from spawnsafe._base.inspection import definer, instance_dict, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call, Converter
@@ -177,7 +177,7 @@ class Discovery:
         if self._receiver.can_import_module(name):
             target, source = Call(fields.module_globals, name), Call(fields.optional_globals, name)
         elif name == "__main__":
-            target, source = Call(_rebuild.namespace, globals_for(namespace, self._converter)[0]), None
+            target, source = Call(_received.namespace, globals_for(namespace, self._converter)[0]), None
         else:  # the code that is sent brings the globals that it reads
             return []
         owner, imported, unbound, unread = Owner(target, source, "item", name, (namespace, "")), {}, {}, []

@@ -18,7 +18,7 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from spawnsafe import _rebuild
+from spawnsafe import _rebuild, _received
 from spawnsafe._base.inspection import instance_dict, namespace_of, native_base, slots
 from spawnsafe._pickling.tolerant_load import StartAgain
 from spawnsafe._project.modules import is_dunder, layers_of, unwrap_descriptor
@@ -216,7 +216,7 @@ def twin_function(place: Place, layers: list[Any], home: _rebuild.Home, code: ty
     found = unwrap_descriptor(get(*place))
     if type(found) is not types.FunctionType or describe_layers(found) != layers:
         cells = tuple(types.CellType() for _ in code.co_freevars)
-        found = types.FunctionType(code, _rebuild.namespace(home), None, None, cells)
+        found = types.FunctionType(code, _received.namespace(home), None, None, cells)
         found.__module__, found.__name__, found.__qualname__, found.__doc__ = names
     return found
 

@@ -14,7 +14,7 @@ import types
 import typing
 from typing import Any
 
-from spawnsafe import _rebuild
+from spawnsafe import _rebuild, _received
 from spawnsafe._base.inspection import fields, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
@@ -22,6 +22,7 @@ from spawnsafe._pickling.reducers.functions import goes_by_name
 from spawnsafe._pickling.reducers.modules import globals_for, receiver_knows
 from spawnsafe._pickling.reducers.registrations import registration_steps
 from spawnsafe._project.receiver_imports import is_registered_by_value, resolves
+from spawnsafe._received import received
 from spawnsafe._upstream import python_internals
 
 _ABSENT = object()
@@ -38,19 +39,19 @@ def _class(cls: type, converter: Converter) -> Reduction:
         return _rebuild.imported_global, ("enum", "EnumMeta")
     if cls.__flags__ & python_internals.IMMUTABLE_TYPE or not cls.__flags__ & python_internals.HEAP_TYPE:
         return _native_class(cls, converter)
-    token = _rebuild.class_tokens.get(cls)
-    if token not in _rebuild.arrived and goes_by_name(cls, converter):
+    token = received.class_tokens.get(cls)
+    if token not in received.arrived and goes_by_name(cls, converter):
         return NotImplemented
     converter.note("by-value", cls)
     named = resolves(cls)
-    if not named and token not in _rebuild.arrived and (other_name := converter.receiver.other_name(cls)):
+    if not named and token not in received.arrived and (other_name := converter.receiver.other_name(cls)):
         module, qualname = other_name  # a copy would not be the class that the receiver's own code means
         return functools.reduce, (getattr, qualname.split("."), Call(_rebuild.imported_module, module))
     if token is None:
         token = os.urandom(16).hex()
-        _rebuild.classes[token], _rebuild.class_tokens[cls] = cls, token
+        received.classes[token], received.class_tokens[cls] = cls, token
     if receiver_knows(token, converter):
-        return _rebuild.known_class, (token, cls.__module__, cls.__qualname__)
+        return _received.known_class, (token, cls.__module__, cls.__qualname__)
     if any(type(value).__name__ == "instancemethod" for value in vars(cls).values()):
         raise Unsendable("native-class")
 
@@ -66,8 +67,8 @@ def _class(cls: type, converter: Converter) -> Reduction:
 
     namesake = (cls.__module__, cls.__qualname__) if named and _may_have_namesake(cls, converter) else None
     if named and cls.__qualname__ == cls.__name__ and not converter.destination.outlives_process:
-        home = globals_for(namespace_of(sys.modules[cls.__module__]), converter)[0]
-        steps.insert(0, Call(_rebuild.provide, home, cls.__name__, cls))
+        module_globals = globals_for(namespace_of(sys.modules[cls.__module__]), converter)[0]
+        steps.insert(0, Call(_rebuild.provide, module_globals, cls.__name__, cls))
     order = [name for name in vars(cls) if name != "__slotnames__"]  # which pickle adds when it meets an instance
     return then(_rebuild.by_value_class, (token, namesake, *make), _rebuild.finish_class, (steps, 0, order))
 

@@ -13,7 +13,7 @@ import sys
 import types
 from typing import Any
 
-from spawnsafe import _rebuild
+from spawnsafe import _rebuild, _received
 from spawnsafe._base.inspection import closure_variables, globals_read, instance_dict
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
 from spawnsafe._pickling.destination import Destination
@@ -44,7 +44,7 @@ def goes_by_name(thing: Any, converter: Converter) -> bool:
 
 
 def _function(function: types.FunctionType, converter: Converter) -> Reduction:
-    home, present = globals_for(function.__globals__, converter)
+    module_globals, present = globals_for(function.__globals__, converter)
     # A function received by value is returned by value: the parent may not have it under this name.
     returning = present and converter.receiver.trusts_main and has_arrived(function.__globals__)
     if not returning and goes_by_name(function, converter):
@@ -57,22 +57,21 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
     code, cells = function.__code__, function.__closure__ or ()
     name = function.__qualname__ if function.__globals__.get(function.__qualname__) is function else None
     steps = [*_attribute_steps(function), *_closure_steps(function, converter)]
-    steps += _global_steps(function, home, present, converter)
+    steps += _global_steps(function, module_globals, present, converter)
     steps += _source_steps(function, converter)
     if name is not None:
-        steps.insert(0, provide(home, name, function, converter))
+        steps.insert(0, provide(module_globals, name, function, converter))
     # With state of its own, equal code does not make the receiver's function of that name the same one.
     has_state = cells or function.__defaults__ or function.__kwdefaults__ or vars(function)
-    make = _rebuild.function
+    same_as: Any = None if has_state else name
     if has_state and converter.destination is Destination.MESSAGE:
-        make = _rebuild.own_function  # but plain pickle takes it to be, and a forked reader's is
-    elif has_state:
-        name = None
+        # But plain pickle takes it to be, and a forked reader's is.
+        same_as = Call(_received.unless_provided, module_globals, name)
     # One call for each cell, so that functions which share a variable still do.
     empty_cells = tuple(converter.cells.setdefault(id(cell), (Call(_rebuild.cell), cell))[0] for cell in cells)
     if _is_from_dash_c(function):
         code = _renamed(code)
-    return then(make, (home, code, empty_cells, name), _rebuild.finish, steps)
+    return then(_rebuild.function, (module_globals, code, empty_cells, same_as), _rebuild.finish, steps)
 
 
 def _attribute_steps(function: types.FunctionType) -> list[Call]:
@@ -106,12 +105,14 @@ def _keep_sentinel(value: Any, function: types.FunctionType) -> Any:
     return value
 
 
-def _global_steps(function: types.FunctionType, home: Call, present: bool, converter: Converter) -> list[Call]:
+def _global_steps(
+    function: types.FunctionType, module_globals: Call, present: bool, converter: Converter
+) -> list[Call]:
     namespace = function.__globals__
     if not present:
         reads = {name: resolve_lazy_import(value) for name, value in globals_read(function).items()}
         imports = submodule_imports(function.__code__, list(reads.values()), converter)
-        return imports + [provide(home, name, value, converter) for name, value in reads.items()]
+        return imports + [provide(module_globals, name, value, converter) for name, value in reads.items()]
     if converter.receiver.trusts_main:
         return []
     if namespace["__name__"] in MAIN_NAMES:
@@ -130,7 +131,7 @@ def _source_steps(function: types.FunctionType, converter: Converter) -> list[Ca
         lines = command.removeprefix("-c").splitlines(keepends=True)
     else:
         lines = [] if os.path.exists(filename) else linecache.getlines(filename)
-    return [Call(_rebuild.source, filename, lines)] if lines else []
+    return [Call(_received.source, filename, lines)] if lines else []
 
 
 def _is_from_dash_c(function: types.FunctionType) -> bool:

@@ -9,28 +9,29 @@ import sys
 import types
 from typing import Any
 
-from spawnsafe import _rebuild
+from spawnsafe import _rebuild, _received
 from spawnsafe._base.inspection import names_in, namespace_of, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, then
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._project.receiver_imports import is_current, is_registered_by_value
+from spawnsafe._received import received
 
 _MACHINERY = frozenset(
-    {"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__", _rebuild.HOME_KEY}
+    {"__builtins__", "__loader__", "__spec__", "__cached__", "__name__", "__package__", _received.ENTRY_KEY}
 )
 
 
 def globals_for(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
     """Return a call that loads as the receiver's side of these globals, and whether that already has their values."""
     if id(namespace) not in converter.namespaces:
-        converter.namespaces[id(namespace)] = (*_find_home(namespace, converter), namespace)
+        converter.namespaces[id(namespace)] = (*_find_globals(namespace, converter), namespace)
     return converter.namespaces[id(namespace)][:2]
 
 
-def _find_home(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
-    token = _known_token(namespace)
+def _find_globals(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
+    token = received.token_of(namespace)
     name = converter.receiver.module_of(namespace)
-    if name is not None and token not in _rebuild.arrived:
+    if name is not None and token not in received.arrived:
         return Call(_rebuild.imported_globals, name), True
     name, is_imported = str(namespace.get("__name__")), is_current(namespace)
     is_main = name in _rebuild.MAIN_NAMES
@@ -38,38 +39,33 @@ def _find_home(namespace: dict[str, Any], converter: Converter) -> tuple[Call, b
         token = None
     elif token is None:
         token = os.urandom(16).hex()
-        _rebuild.add_home(token, namespace, lasting=is_main and is_imported)
+        received.add_globals(token, namespace, lasting=is_main and is_imported)
     file = namespace.get("__file__") if is_imported else None
-    home = Call(_rebuild.home, token, name, file, namespace.get("__package__"))
+    module_globals = Call(_rebuild.home, token, name, file, namespace.get("__package__"))
     # By the time that a message comes back, its first sender may have let go of the globals.
     may_be_gone = converter.destination is Destination.MESSAGE and not is_main
-    return home, receiver_knows(token, converter) and not may_be_gone
+    return module_globals, receiver_knows(token, converter) and not may_be_gone
 
 
 def receiver_knows(token: str | None, converter: Converter) -> bool:
     """Return whether the receiver has the class or globals of a token: it is a fork, or the token came from it."""
     if converter.destination is Destination.FORKED_CHILD:
         return True
-    return token in _rebuild.arrived and converter.receiver.trusts_main and not converter.destination.outlives_process
+    return token in received.arrived and converter.receiver.trusts_main and not converter.destination.outlives_process
 
 
 def has_arrived(namespace: dict[str, Any]) -> bool:
-    return _known_token(namespace) in _rebuild.arrived
+    return received.token_of(namespace) in received.arrived
 
 
-def _known_token(namespace: dict[str, Any]) -> str | None:
-    entries = list(_rebuild.homes.items())
-    return next((token for token, entry in reversed(entries) if _rebuild.namespace(entry.home) is namespace), None)
-
-
-def provide(home: Call, name: str, value: Any, converter: Converter, label: str = "") -> Call:
+def provide(module_globals: Call, name: str, value: Any, converter: Converter, label: str = "") -> Call:
     """Return the step that gives the receiver a global, unless it has its own."""
     label = label or f"<global {name}>"
     # The parent's state leaves out a module that goes by value, but the child's script may have imported this one.
-    is_registered = home.function is _rebuild.home and is_registered_by_value(home.args[1])
+    is_registered = module_globals.function is _rebuild.home and is_registered_by_value(module_globals.args[1])
     if is_registered and converter.start.has_parents_state and converter.destination.is_child:
-        return Call(operator.setitem, Call(_rebuild.namespace, home), name, value, label=label)
-    return Call(_rebuild.provide, home, name, value, label=label)
+        return Call(operator.setitem, Call(_received.namespace, module_globals), name, value, label=label)
+    return Call(_rebuild.provide, module_globals, name, value, label=label)
 
 
 def resolve_lazy_import(value: Any) -> Any:
@@ -106,13 +102,13 @@ def _module(module: types.ModuleType, converter: Converter) -> Reduction:
         if converter.receiver.can_import_module(alias):
             converter.check_import(alias)
             return _rebuild.imported_module, (alias,)
-    home, present = globals_for(namespace, converter)
+    module_globals, present = globals_for(namespace, converter)
     steps = [
-        provide(home, key, value, converter, f".{key}")
+        provide(module_globals, key, value, converter, f".{key}")
         for key, value in namespace.copy().items()
         if key not in _MACHINERY and not present
     ]
-    return then(_rebuild.module, (home,), _rebuild.ignore, steps)
+    return then(_rebuild.module, (module_globals,), _rebuild.ignore, steps)
 
 
 BY_TYPE: dict[type, Conversion] = {types.ModuleType: _module}
