@@ -25,10 +25,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from spawnsafe._received import MAIN_NAMES, ModuleGlobals, find_namesake, namespace, received
+from spawnsafe import _received
+from spawnsafe._received import ModuleGlobals, find_namesake, namespace, received
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 
 FORMAT = 2
+MAIN_NAMES = _received.MAIN_NAMES
 _patching_hooks = threading.RLock()
 
 
@@ -442,13 +444,6 @@ def parameter(cls: type, data: Any, requires_grad: bool) -> Any:
 def tensor_subclass(cls: type, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     tensor = rebuild(*args)
     return tensor if type(tensor) is cls else tensor.as_subclass(cls)
-
-
-def meta_view(dtype: Any, size: int, layout: tuple[Any, ...], requires_grad: bool) -> Any:
-    import torch
-
-    whole = torch.empty(size // dtype.itemsize, dtype=dtype, device="meta")
-    return whole.as_strided(*layout).detach().requires_grad_(requires_grad)
 
 
 def script_module(archive: bytes) -> Any:

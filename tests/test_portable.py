@@ -25,8 +25,7 @@ def test_plain_pickle_accepts_it_in_another_process(programs):
 
     namespace = {"__name__": "nowhere", "SCALE": 3}
     exec("def scale(x):\n    return x * SCALE", namespace)
-    with pytest.warns(spawnsafe.SpawnSafeWarning, match="closure variable guard"):
-        calls = pickle.dumps([countdown, decorated, spawnsafe.portable(namespace["scale"])], 2)
+    calls = pickle.dumps([countdown, decorated, spawnsafe.portable(namespace["scale"])], 2)
     (programs.folder / "calls").write_bytes(calls)
     program = f"""
         import pickle, sys

@@ -19,8 +19,6 @@ from spawnsafe._report.report import Report
 WOULD_RUN, WOULD_NOT_RUN, NO_LAUNCH = 0, 1, 2
 # Once it has reported, the program gets this long to run its `finally` blocks and leave.
 _TIME_TO_LEAVE = 5.0
-# These warnings are about things that stock torch sends in just the same way.
-_AS_UNDER_TORCH = ("proxy-copied", "weak-members-lost")
 
 
 def main(command: list[str], environment: dict[str, str], strict: bool, as_json: bool) -> int:
@@ -79,4 +77,4 @@ def _run(command: list[str], environment: dict[str, str], report: str, stdout: o
 def _needs_spawnsafe(report: Report) -> bool:
     if report.way != "spawn":
         return bool(report.culprits)
-    return bool(report.conversions) or any(warning.kind not in _AS_UNDER_TORCH for warning in report.warnings)
+    return bool(report.conversions or report.warnings)

@@ -46,9 +46,7 @@ def decide(report: Report, job: Job, nprocs: int, options: Options, dry_run: boo
     if report.fork_blockers:
         return None
     report.way, report.start = "fork", Start("the ranks are forked").describe()
-    # Nothing is converted or left out now, but a lock is still each rank's own.
-    report.warnings = [warning for warning in report.warnings if warning.kind == "idle-primitive"]
-    report.conversions = []
+    report.warnings, report.conversions = [], []  # nothing is converted or left out now
     return payload
 
 

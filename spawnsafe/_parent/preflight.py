@@ -19,7 +19,7 @@ from spawnsafe._pickling.destination import Destination, Start
 from spawnsafe._pickling.pack import Packer, Payload, can_overflow_stack
 from spawnsafe._pickling.stock import StockCheck, TorchCannotSend
 from spawnsafe._project import main_script
-from spawnsafe._project.receiver_imports import ReceiverImports
+from spawnsafe._project.receiver_imports import ReceiverImports, is_registered_by_value
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report
 from spawnsafe._state import findings as state_findings
@@ -100,10 +100,9 @@ def _as_torch_would(packer: Packer, request: Request) -> Prepared:
         payload.close()
         raise TorchCannotSend("torch can't pickle what is sent")
     if request.options.inherit.on is None:
-        packer.receiver.names_to_confirm = [
-            *check.doubtful_names,
-            *manifest.names_to_confirm(payload.converter.reachable),
-        ]
+        names = [*check.doubtful_names, *manifest.names_to_confirm(payload.converter.reachable)]
+        # Confirming a name imports its module, which the program has asked us not to do.
+        packer.receiver.names_to_confirm = [each for each in names if not is_registered_by_value(each[0])]
     return prepared
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild
 from spawnsafe._pickling import load
+from spawnsafe._pickling.containers import listed_reduction, with_items
 from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._project.reachable import ReachableCode
@@ -159,8 +160,8 @@ class Converter:
         if answer is None:
             descriptors = len(self.descriptors)
             try:
-                value = obj.__reduce_ex__(self.protocol) if hook is None else hook(obj)
-                answer = _Answer(obj, hook, _with_items(value, list), False)
+                value = listed_reduction(lambda: obj.__reduce_ex__(self.protocol) if hook is None else hook(obj))
+                answer = _Answer(obj, hook, value, False)
             # These two tell of the pass, and not of the object. With its stack full, Python 3.15 can't match a tuple.
             except RecursionError:
                 raise
@@ -172,7 +173,7 @@ class Converter:
                 self.reductions[key] = answer
         if answer.raised:
             raise answer.value
-        return _with_items(answer.value, iter)
+        return with_items(answer.value, iter)
 
     def check_import(self, module: str) -> None:
         """Refuse a speculative step that would make the receiver import a package which the script does not."""
@@ -223,10 +224,3 @@ class Converter:
         """Leave something out of the stream, for the transport to hand over in its own way."""
         index, _ = self.attachments.setdefault(key, (len(self.attachments), thing))
         return load.attached, (index,)
-
-
-def _with_items(reduction: Reduction, wrap: Callable[[Any], Any]) -> Reduction:
-    """Apply `wrap` to the two iterators that a reduction may hold, each of which can be read only once."""
-    if type(reduction) is not tuple or len(reduction) < 4 or reduction[3:] == (None, None):
-        return reduction
-    return (*reduction[:3], *(None if items is None else wrap(items) for items in reduction[3:5]), *reduction[5:])

@@ -34,6 +34,13 @@ LEAVE_OUT = (
     "If only this process uses it, leave it out of what you send.\n"
     "def __getstate__(self): return {{**vars(self), {dropped}}}  # in class {owner}"
 )
+# In place of any fix that makes the object again.
+PARTLY_READ = (
+    "It may have been read in part, and a new one would start over. If it ends, send the items that are left: "
+    "just before the launch, replace it with iter(list(it)).\n"
+    "If it never ends, send the number of items read, and have the child make it again and skip those.\n"
+    f"{LEAVE_OUT}"
+)
 _OWN_OR_NONE = f"{PER_PROCESS}\n{LEAVE_OUT}"
 _SPAWN_CONTEXT = 'torch.multiprocessing.get_context("spawn")'
 _OWN_FILE = "To write from several processes, give spawnsafe.per_process a function that opens a file for each one."
@@ -149,21 +156,8 @@ HAZARDS = {
 }
 
 WARNINGS = {
-    "idle-primitive": Advice(
-        "Each process gets its own copy of this thread primitive; the copies are not connected.",
-        f"If processes must share it, use a primitive that they can share, such as {_SPAWN_CONTEXT}.Lock()",
-    ),
-    "non-leaf": Advice(
-        "The tensor arrives detached from its autograd history, still requiring grad.",
-        "Compute it again in the rank, or send its detach().",
-    ),
     "left-out": Advice(
         "It can't travel and torch would not have sent it, so it is left out.", "If a rank needs it, make it there."
-    ),
-    "closed-end": Advice(
-        "torch would not have sent this end, and the arguments may hold the other, which would then never see the end "
-        "of the data. So it arrives closed.",
-        "If a rank needs it, pass it in args.",
     ),
     "needs-spawnsafe": Advice(
         "Plain pickle fails on this object, so spawnsafe wrote the file; loading it needs spawnsafe installed.",
@@ -176,17 +170,6 @@ WARNINGS = {
     "plugin-failed": Advice(
         "This support for a library could not be loaded, so the launch goes on without it{detail}.",
         "Upgrade or uninstall the package that it comes from.",
-    ),
-    "class-keywords": Advice(
-        "The class is rebuilt, but any keywords of its class statement can't be given to __init_subclass__ again.",
-        "If the base registers its subclasses, define this one at the top of a module.",
-    ),
-    "proxy-copied": Advice(
-        "The weak proxy's target was not among the arguments, so a copy of it takes the proxy's place.",
-        "Pass the target too.",
-    ),
-    "weak-members-lost": Advice(
-        "Members of this WeakSet stay behind, so they are missing from the copy.", "Pass the members too."
     ),
 }
 
@@ -206,6 +189,8 @@ CONVERSIONS = {
     "cache": "rebuilt with an empty cache",
     "view": "a view of the copied mapping",
     "weak": "linked to the copy of its target",
+    "idle-primitive": "each process's own, as under fork",
+    "non-leaf": "sent without its history, so that a backward pass through it raises",
     "thread-local": "a new one, with this thread's values",
     "standard-stream": "the receiver's own stream",
     "environment": "the receiver's own os.environ",

@@ -163,6 +163,8 @@ def _culprits(failures: Iterable[PickleFailure]) -> list[RawFinding]:
 
 def _finding(raw: RawFinding, to_drop: Mapping[type, Iterable[str]]) -> Finding:
     reason, fix = _ADVICE.get(raw.kind) or (advice.CONVERSIONS[raw.kind], "")
+    if advice.PER_PROCESS in fix and raw.location and fix_code.may_be_partly_read(raw.location.obj):
+        fix = advice.PARTLY_READ
     fields = {"detail": raw.detail}
     if attribute := fix_code.users_attribute(raw.location) if fix else None:
         fields |= fix_code.for_leaving_out(attribute.owner, to_drop.get(attribute.owner, ()))

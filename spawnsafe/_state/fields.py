@@ -211,7 +211,9 @@ def twin_or(claimed: Claimed, place: Place, new: Any) -> Any:
     return claimed.setdefault(id(found), found)
 
 
-def twin_function(place: Place, layers: list[Any], home: _rebuild.Home, code: types.CodeType, names: Any) -> Any:
+def twin_function(
+    place: Place, layers: list[Any], home: _received.ModuleGlobals, code: types.CodeType, names: Any
+) -> Any:
     """Return the wrapper at a place if it is built like the parent's, or else an empty function with its code."""
     found = unwrap_descriptor(get(*place))
     if type(found) is not types.FunctionType or describe_layers(found) != layers:

@@ -15,6 +15,7 @@ from spawnsafe._pickling.reducers import inferred
 from spawnsafe._platform import signal_handlers
 from spawnsafe._project import sources
 from spawnsafe._project.modules import Project
+from spawnsafe._project.receiver_imports import is_registered_by_value
 from spawnsafe._state import distributed, logs, providers, random_streams, settings
 from spawnsafe._state.discovery import Step
 from spawnsafe._state.libraries import libraries_beside
@@ -85,7 +86,8 @@ class ParentState:
     def edited_files(self) -> list[str]:
         """Return the files that a child would import although they have changed."""
         modules = self._captured.project.modules
-        return [modules[name]["__file__"] for name in self._edited if name in self._captured.usage.modules()]
+        imported = (name for name in self._edited if name in self._captured.usage.modules())
+        return [modules[name]["__file__"] for name in imported if not is_registered_by_value(name)]
 
     def _capture(self, name: str, provider: providers.Provider) -> None:
         captured = self._captured

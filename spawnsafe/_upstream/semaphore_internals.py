@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _multiprocessing
 import collections
 import gc
 import multiprocessing
@@ -30,7 +29,7 @@ def address(semaphore: Any) -> int:
 
 
 def is_locked(semaphore: Any) -> bool:
-    return isinstance(semaphore, synchronize.Lock | synchronize.RLock) and semaphore._semlock._is_zero()
+    return semaphore._semlock._is_zero() and isinstance(semaphore, synchronize.Lock | synchronize.RLock)
 
 
 def queue_locks(queue: Any) -> tuple[Any, Any]:
@@ -80,14 +79,14 @@ def settings(semaphore: Any) -> tuple[int, int, int]:
 
 def unconnected(cls: Any, kind: int, value: int, greatest: int) -> Any:
     semaphore = cls.__new__(cls)
-    synchronize.SemLock.__init__(semaphore, kind, value, greatest, ctx=multiprocessing.get_context("fork"))  # type: ignore[call-arg]
+    synchronize.SemLock.__init__(semaphore, kind, value, greatest, ctx=multiprocessing.get_context("fork"))
     return semaphore
 
 
 def give_name(semaphore: Any, wrappers: Sequence[Any]) -> None:
     """Put a named semaphore of the same value in the place of a nameless one. The GIL is held until it is there."""
     name = semaphore._make_name()
-    named = semaphore._semlock = _multiprocessing.SemLock(*settings(semaphore), name, False)
+    named = semaphore._semlock = type(semaphore._semlock)(*settings(semaphore), name, False)
     semaphore._is_fork_ctx = False
     for holder in (semaphore, *wrappers):
         holder.acquire, holder.release = named.acquire, named.release
@@ -99,5 +98,6 @@ def give_name(semaphore: Any, wrappers: Sequence[Any]) -> None:
 
 def _remove_unused_names() -> None:
     for remove, semaphore in list(_names.items()):
-        if semaphore() is None and not multiprocessing.active_children() and _names.pop(remove, None):
-            remove()
+        if semaphore() is None and not multiprocessing.active_children():
+            _names.pop(remove, None)
+            remove()  # a second call does nothing

@@ -322,3 +322,9 @@ def list_group(group: Any, backend: str, ranks: tuple[int, ...]) -> Any:
     _world.pg_map.setdefault(group, (backend, None))  # type: ignore[arg-type]
     _world.pg_group_ranks.setdefault(group, {member: index for index, member in enumerate(ranks)})
     return next(listed for listed in _world.pg_map if listed == group)
+
+
+def is_data_pipe_wrapper(cls: type) -> bool:
+    """Return whether this is what a DataLoader puts around a DataPipe, in order to pickle that by itself."""
+    module = sys.modules.get("torch.utils.data.datapipes.datapipe")
+    return issubclass(cls, getattr(module, "_DataPipeSerializationWrapper", ()))

@@ -27,8 +27,7 @@ def test_loader_worker_gets_the_conversions():
 
         class Batch(list): ...
 
-        with pytest.warns(spawnsafe.SpawnSafeWarning, match="guard"):
-            (batch,) = torch.utils.data.DataLoader(Squares(), 3, num_workers=1, collate_fn=lambda items: Batch(items))
+        (batch,) = torch.utils.data.DataLoader(Squares(), 3, num_workers=1, collate_fn=lambda items: Batch(items))
         return type(batch) is Batch, list(batch), multiprocessing.get_start_method()
 
     assert in_rank(load) == (True, [0, 1, 4], "spawn")

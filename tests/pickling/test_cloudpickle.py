@@ -84,7 +84,7 @@ def test_a_module_that_is_registered_by_value(programs):
             sent = shapes.flat.scale, shapes.flat.Box()
             spawnsafe.save(sent, "saved")
             pathlib.Path(shapes.flat.__file__).write_text("raise SystemExit('imported')")
-            assert spawnsafe.run(use, sent, inherit=True) == [(3, "first")]
+            assert spawnsafe.run(use, sent) == [(3, "first")]
             with spawnsafe.get_context(warm=False).Pool(1) as pool:
                 assert pool.apply(use, (0, *sent)) == (3, "first")
     """)

@@ -239,8 +239,7 @@ def test_module_loaded_by_path_keeps_one_set_of_globals(by_path, listed):
         task.run()
         return total(), module.SEEN, type(task) is module.Task
 
-    with pytest.warns(spawnsafe.SpawnSafeWarning, match=r"args\[2\]\.GUARD"):
-        assert in_rank(probe, plugin.Task(), plugin.total, plugin) == (11, [1, 10], True)
+    assert in_rank(probe, plugin.Task(), plugin.total, plugin) == (11, [1, 10], True)
 
 
 def test_module_that_shadows_an_importable_name_goes_by_value(tmp_path, monkeypatch):

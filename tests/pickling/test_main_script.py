@@ -412,32 +412,6 @@ def test_a_method_that_no_code_names_still_finds_guarded_settings(programs):
     )
 
 
-@pytest.mark.parametrize(
-    "make", ["multiprocessing.Pipe(duplex=False)", "multiprocessing.Pipe()", "socket.socketpair()"]
-)
-def test_an_end_that_a_rank_only_names_does_not_keep_the_other_open(programs, make):
-    outcome = programs.script(f"""
-        import contextlib, multiprocessing, socket, spawnsafe
-
-        def work(rank, source, arguments_queue):
-            if rank > 0:
-                feed.send(b"never")
-            with contextlib.suppress(EOFError):
-                assert not (source.recv(1) if type(source) is socket.socket else source.recv())
-            results.put("ended")
-
-        if __name__ == "__main__":
-            source, feed = {make}
-            results, other = (multiprocessing.get_context("spawn").SimpleQueue() for _ in range(2))
-            context = spawnsafe.spawn(work, (source, other), join=False, timeout=100)
-            feed.close()
-            while not context.join():
-                pass
-            assert results.get() == "ended"
-    """)
-    assert "<global feed>" in outcome.err and "arrives closed" in outcome.err
-
-
 def test_both_ends_of_a_pipe_can_be_guarded_globals(programs):
     programs.script("""
         import multiprocessing, spawnsafe

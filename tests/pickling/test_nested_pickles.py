@@ -105,3 +105,19 @@ def test_a_launch_with_no_option_sends_what_a_hooks_pickle_needs(programs):
             for function in (read, lambda: read()):
                 assert spawnsafe.run(call, (Sealed(function),), fork="never", warm=True) == [3]
     """)
+
+
+@pytest.mark.filterwarnings("ignore:Local function")
+def test_a_data_pipe_shares_what_it_would_under_fork():
+    from torch.utils.data import DataLoader
+    from torch.utils.data.datapipes.iter import IterableWrapper
+
+    total, context = multiprocessing.get_context("spawn").Value("i"), spawnsafe.get_context()
+
+    def add(number):
+        total.value += number
+        return number
+
+    pipe = IterableWrapper([1, 2]).map(add)
+    assert list(DataLoader(pipe, batch_size=None, num_workers=1, multiprocessing_context=context)) == [1, 2]
+    assert total.value == 3

@@ -39,9 +39,8 @@ def test_idle_primitives_become_the_ranks_own():
             state = lock.locked(), condition.wait(0.01), semaphore.acquire(blocking=False)
         return state, event.is_set(), waiting.get(), waiting.qsize(), [simple.get() for _ in range(simple.qsize())]
 
-    with pytest.warns(SpawnSafeWarning, match=r"args\[0\]") as caught:
-        assert in_rank(probe, *kit) == ((True, False, False), True, 0, 3, [None, 1, 2])
-    assert len(caught) == 1 and simple.qsize() == 3
+    assert in_rank(probe, *kit) == ((True, False, False), True, 0, 3, [None, 1, 2])
+    assert simple.qsize() == 3
 
 
 def test_context_variable_keeps_its_default_and_its_value():
@@ -111,7 +110,7 @@ def test_appending_closed_files_and_handlers(tmp_path):
         print("file", file=file, flush=True)
         handler.emit(logging.makeLogRecord({"msg": "handler"}))
 
-    with open(path, "a") as file, pytest.warns(SpawnSafeWarning):
+    with open(path, "a") as file:
         spawnsafe.spawn(write, (file, handler, closed), 2, warm=True, fork="never")
     handler.close()
     assert sorted(path.read_text().split()) == ["file", "file", "handler", "handler", "parent"]

@@ -128,10 +128,15 @@ def test_attributes_that_a_result_loses_are_named():
         assert vars(in_rank(make)) == {"good": 1}
 
 
-def test_non_leaf_arrives_detached_and_the_original_is_untouched():
+def test_non_leaf_keeps_its_value_and_refuses_a_backward_pass():
     result = torch.ones(1, requires_grad=True) * 2
-    with pytest.warns(SpawnSafeWarning, match=r"(?s)args\[0\].*detached"):
-        assert in_rank(lambda t: (t.item(), t.requires_grad, t.is_leaf), result) == (2, True, True)
+
+    def probe(tensor):
+        with pytest.raises(RuntimeError, match="computed in the parent process"):
+            tensor.sum().backward()
+        return tensor.item(), tensor.requires_grad
+
+    assert in_rank(probe, result) == (2, True)
     assert result.grad_fn is not None
 
 

@@ -160,15 +160,7 @@ def test_printed_fix_makes_the_launch_run(job_from, kind):
 
 # For each kind of warning: what causes it, words of its fix, and what following those puts in its place.
 WARNED = {
-    "idle-primitive": ("threading.Event()", SPAWN_LOCK, SPAWN_LOCK.replace("Lock", "Event")),
-    "non-leaf": (
-        "torch.ones(1, requires_grad=True) * 2",
-        "detach()",
-        "(torch.ones(1, requires_grad=True) * 2).detach()",
-    ),
     "left-out": ("tagged(n for n in ())", "make it there", "tagged(None)"),
-    "proxy-copied": ("weakref.proxy(kept())", "the target too", "weakref.proxy(kept()), kept()"),
-    "weak-members-lost": ("weakref.WeakSet([kept()])", "the members too", "weakref.WeakSet([kept()]), kept()"),
 }
 
 
@@ -330,3 +322,13 @@ def test_process_arguments_go_by_their_parameters_names():
         spawnsafe.uninstall()
     assert [culprit.path for culprit in plain.value.report.culprits] == ["first.feed", "rest[1].feed", "last.feed"]
     assert [culprit.path for culprit in loader.value.report.culprits] == ["dataset[0].feed", "collate_fn.args[0]"]
+
+
+@pytest.mark.parametrize("made", ["(n for n in range(3))", "map(int, (n for n in range(3)))"])
+def test_no_fix_starts_an_iterator_over(job_from, made):
+    job = job_from(SOURCE.format(made=made))
+    next(job.part)
+    (culprit,) = refused(job).culprits
+    assert "per_process" not in culprit.fix and "range(3)" not in culprit.fix and "iter(list(it))" in culprit.fix
+    job.part = iter(list(job.part))
+    assert in_rank(lambda job: list(job.part), job) == [1, 2]

@@ -116,11 +116,13 @@ def test_a_forked_rank_starts_threads_that_are_not_daemons(four_devices):
     assert results == dict.fromkeys(four_devices, False)
 
 
-def test_one_warning_names_what_became_each_ranks_own(four_devices):
+def test_one_warning_names_what_was_left_out(four_devices):
+    local = threading.local()
+    local.feed = (x for x in ())
     with pytest.warns(spawnsafe.SpawnSafeWarning) as caught:
-        spawnsafe.xla.spawn(lambda ordinal, state: None, ({"lock": threading.Lock()},), start_method="fork")
+        spawnsafe.xla.spawn(lambda ordinal, state: None, (local,), start_method="fork")
     (warning,) = (w for w in caught if w.category is spawnsafe.SpawnSafeWarning)
-    assert "args[0]['lock']" in str(warning.message)
+    assert "args[0].feed" in str(warning.message)
     assert warning.filename == __file__
 
 

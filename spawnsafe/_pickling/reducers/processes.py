@@ -52,8 +52,6 @@ def _semaphore(semaphore: Any, converter: Converter) -> Reduction:
 
 
 def _queue(queue: Any, converter: Converter) -> Reduction:
-    """Record a queue's ends. Each process has both, so nobody waits for one to be closed."""
-    converter.once(_queue, set).update(map(id, mp_internals.queue_ends(queue)))
     semaphores.record_queue(queue, converter)
     return converter.ask(queue) if has_user_hooks(type(queue)) else NotImplemented
 
@@ -62,31 +60,8 @@ def _socket(end: Any, converter: Converter) -> Reduction:
     # A spare copy of one end would keep the other from ever seeing the end of the data.
     if converter.speculating:
         raise Unsendable("live-only")
-    if converter.destination is Destination.CHILD and id(end) not in converter.once(_queue, set):
-        among_arguments = converter.once(_socket, list)
-        if not converter.in_extra:
-            among_arguments.append(end)
-        elif any(_may_be_connected(end, other) for other in among_arguments):
-            converter.note("closed-end", end)
-            return _closed_end, (isinstance(end, socket.socket),)
     # Without a reducer, as for a TLS socket, the transport would fail later and could not say where the object is.
     return _for_each_child(end, converter) if type(end) in converter.dispatch_table else NotImplemented
-
-
-def _may_be_connected(one: Any, other: Any) -> bool:
-    if isinstance(one, _CONNECTIONS) and isinstance(other, _CONNECTIONS):
-        return (one.readable, one.writable) == (other.writable, other.readable)
-    try:
-        return one.getpeername() == other.getsockname()
-    except (OSError, AttributeError):
-        return False
-
-
-def _closed_end(is_socket: bool) -> Any:
-    ends = socket.socketpair() if is_socket else connection.Pipe()
-    for end in ends:
-        end.close()
-    return ends[0]
 
 
 def _connection(end: Any, converter: Converter) -> Reduction:

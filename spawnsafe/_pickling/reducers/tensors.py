@@ -131,10 +131,33 @@ def _storage_over(memory: memoryview) -> Any:
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
-def _note_lost_history(tensor: Any, converter: Converter) -> None:
-    # torch.save detaches too, and always has, so only a launch has something to say.
-    if tensor.requires_grad and not tensor.is_leaf and converter.destination.is_child:
-        converter.note("non-leaf", tensor)
+def _without_history(tensor: Any, function: Any, args: tuple[Any, ...], converter: Converter) -> Reduction:
+    """Return the reduction for a tensor. If its history stays behind, no gradient may end there without a word."""
+    # torch.save detaches too, and always has.
+    if not tensor.requires_grad or tensor.is_leaf or not converter.destination.is_child:
+        return function, args
+    converter.note("non-leaf", tensor)
+    return _refusing_backward, (Call(function, *args),)
+
+
+def _refusing_backward(tensor: Any) -> Any:
+    import torch
+
+    def refuse(gradient: Any) -> None:
+        raise RuntimeError(
+            "backward has reached a tensor that was computed in the parent process, whose autograd history can't be "
+            "sent; compute it in this process, or send its detach()"
+        )
+
+    tensor.register_hook(torch.utils.hooks.unserializable_hook(refuse))
+    return tensor
+
+
+def _meta_view(dtype: Any, size: int, layout: tuple[Any, ...], requires_grad: bool) -> Any:
+    import torch
+
+    whole = torch.empty(size // dtype.itemsize, dtype=dtype, device="meta")
+    return whole.as_strided(*layout).detach().requires_grad_(requires_grad)
 
 
 def _with_typed_storage(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -147,7 +170,6 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
     torch = sys.modules["torch"]
     function: Callable[..., Any]
     args: tuple[Any, ...]
-    _note_lost_history(tensor, converter)
     if type(tensor) is torch.nn.Parameter:
         torch.utils.hooks.warn_if_has_hooks(tensor)
         function, args = _rebuild.parameter, (type(tensor), tensor.data, tensor.requires_grad)
@@ -159,7 +181,7 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
         # Plain pickle forgets the offset, which torch's launcher keeps.
         layout = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
         function, args = (
-            _rebuild.meta_view,
+            _meta_view,
             (tensor.dtype, tensor.untyped_storage().nbytes(), layout, tensor.requires_grad),
         )
     else:
@@ -169,6 +191,7 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
             function, args = torch_internals.rebuild_unlisted, (function, args)
     if (tensor.is_conj() or tensor.is_quantized) and converter.destination.is_child:
         converter.note("tensor-kind", tensor)
+    function, args = _without_history(tensor, function, args, converter)
     if not vars(tensor):
         return function, args
     if converter.destination is not Destination.FILE:
@@ -186,12 +209,14 @@ def _parameter_subclass(parameter: Any, converter: Converter) -> Reduction:
 
 def _tensor_subclass(tensor: Any, converter: Converter) -> Reduction:
     """Send a subclass's attributes after the tensor. torch's way loses one that leads back to the tensor."""
-    _note_lost_history(tensor, converter)
     reduction = converter.ask(tensor)
     if not torch_internals.is_tensor_subclass_rebuild(reduction[0]):
-        return reduction
+        return *_without_history(tensor, reduction[0], reduction[1], converter), *reduction[2:]
     rebuild, cls, args, state = reduction[1]
-    return then(_rebuild.tensor_subclass, (cls, rebuild, _with_typed_storage(args)), _rebuild.set_fields, state)
+    function, args = _without_history(
+        tensor, _rebuild.tensor_subclass, (cls, rebuild, _with_typed_storage(args)), converter
+    )
+    return then(function, args, _rebuild.set_fields, state)
 
 
 def _generator(generator: Any, converter: Converter) -> Reduction:

@@ -63,6 +63,13 @@ def _compile_context(context: Any, converter: Converter) -> Reduction:
     return _rebuild.compile_context, torch_internals.compile_options(context)
 
 
+def _data_pipe_wrapper(wrapper: Any, converter: Converter) -> Reduction:
+    """Send a DataLoader's wrapper as a plain object. Its own pickle would unshare what the DataPipe shares."""
+    if not converter.start.has_parents_state or not converter.destination.is_child:
+        return converter.ask(wrapper)
+    return then(_rebuild.blank, (type(wrapper), (), {}), _rebuild.set_fields, vars(wrapper))
+
+
 def for_class(cls: type) -> Conversion | None:
     torch = sys.modules.get("torch")
     if torch is None:
@@ -74,6 +81,8 @@ def for_class(cls: type) -> Conversion | None:
         return _script_function
     if cls is getattr(torch, "ScriptMethod", None):
         return _script_method
+    if torch_internals.is_data_pipe_wrapper(cls):
+        return _data_pipe_wrapper
     if getattr(vars(cls).get("__getstate__"), "__module__", None) == torch.nn.utils.parametrize.__name__:
         return _parametrized
     return _compile_context if torch_internals.is_compile_context(cls) else None
