@@ -13,7 +13,6 @@ from typing import Any
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project.main_guard import Guard
 from spawnsafe._project.main_script import Script
-from spawnsafe._project.origin import is_project
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals, python_internals
 
@@ -99,30 +98,11 @@ class ReceiverImports:
         """Return the module and name of a global that is this object, and that an import binds."""
         for module_name, module in list(sys.modules.items()):
             for name, candidate in list(namespace_of(module).items()):
-                if candidate is value and self._binds_once(module_name, name):
+                if candidate is value and self.binds_once(module_name, name):
                     return module_name, name
         return None
 
-    def other_name(self, cls: type) -> tuple[str, str] | None:
-        """Return the module and name under which an import makes a class whose own name leads nowhere."""
-        if not is_project(own := str(cls.__module__)):  # a library's factory has made it, or has renamed it
-            names = (name for name, value in list(namespace_of(sys.modules.get(own)).items()) if value is cls)
-            if name := next((name for name in names if self._binds_once(own, name)), None):
-                return own, name
-        top = cls.__qualname__.partition(".")[0]
-        for name, module in list(sys.modules.items()) if "<locals>" not in cls.__qualname__ else ():
-            if top in namespace_of(module) and look_up(name, cls.__qualname__) is cls and self._defines(name, top):
-                return name, cls.__qualname__
-        return None
-
-    def _defines(self, module_name: str, name: str) -> bool:
-        """Return whether an import runs a class statement of that name, and does not just take it from elsewhere."""
-        if module_name in MAIN_NAMES:
-            return self.trusts_main or self._binds_once(module_name, name)
-        code = module_code(module_name) if self.can_import_module(module_name) else None
-        return code is not None and any(body.co_name == name for body in python_internals.nested_code(code))
-
-    def _binds_once(self, module_name: str, name: str) -> bool:
+    def binds_once(self, module_name: str, name: str) -> bool:
         if module_name not in MAIN_NAMES:
             return self.can_import_module(module_name) and name in getattr(module_code(module_name), "co_names", ())
         script = self.script

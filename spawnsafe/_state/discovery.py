@@ -24,6 +24,7 @@ from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call, Converter
 from spawnsafe._pickling.pack import NotInherited
 from spawnsafe._pickling.reducers.modules import globals_for, resolve_lazy_import
+from spawnsafe._project.class_names import other_name
 from spawnsafe._project.modules import ATOMS, Project, is_dunder, layers_of, unwrap_descriptor
 from spawnsafe._state import fields
 from spawnsafe._state.fields import Kind
@@ -247,7 +248,7 @@ class Discovery:
         if issubclass(cls, types.ModuleType):
             return step._replace(silent=True)
         if issubclass(cls, type):
-            if self._receiver.can_import(value):
+            if self._receiver.can_import(value) or other_name(value, self._receiver):
                 if self._project.owns(value):
                     self._add_class(value)
             elif owner.source is not None and not self._receiver.is_guarded(value):

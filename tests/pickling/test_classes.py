@@ -412,6 +412,36 @@ def test_classes_that_hold_their_instance_or_their_subclasses():
 
 def test_a_class_whose_module_was_rewritten_is_the_childs_own(monkeypatch):
     classes = torch.nn.Conv2d, argparse.Namespace, logging.Formatter
-    for cls, module in zip(classes, ("nn.Conv2d", "os", None), strict=True):
+    for cls, module in zip(classes, ("nn.Conv2d", "os", "log"), strict=True):
         monkeypatch.setattr(cls, "__module__", module)
     assert in_rank(lambda sent: sent == (torch.nn.Conv2d, argparse.Namespace, logging.Formatter), classes)
+
+
+def test_a_class_that_the_import_makes_by_a_factory_is_the_childs_own(programs):
+    programs.write(
+        "kinds.py",
+        """
+        import collections, enum
+        def make(size):
+            class Made:
+                rate = 1
+                def size(self):
+                    return size
+            return Made
+        Row, Mode, Net, Replaced = collections.namedtuple("R", "x"), enum.Enum("M", "A"), make(1), make(2)
+        """,
+    )
+    programs.script("""
+        import collections, kinds, spawnsafe
+        Point = collections.namedtuple("P", "x")
+
+        def look(rank, *things):
+            classes = Point, kinds.Row, kinds.Mode, kinds.Net
+            return list(map(isinstance, things, classes)), things[3].rate, things[3].size(), things[4].size()
+
+        if __name__ == "__main__":
+            kinds.Net.rate, kinds.Replaced = 5, kinds.make(3)
+            things = Point(1), kinds.Row(1), kinds.Mode.A, kinds.Net(), kinds.Replaced()
+            found = spawnsafe.run(look, things, fork="never")
+            assert found == [([True] * 4, 5, 1, 3)], found
+    """)

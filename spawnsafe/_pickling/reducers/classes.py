@@ -21,6 +21,7 @@ from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers.functions import goes_by_name
 from spawnsafe._pickling.reducers.modules import globals_for, receiver_knows
 from spawnsafe._pickling.reducers.registrations import registration_steps
+from spawnsafe._project.class_names import other_name
 from spawnsafe._project.receiver_imports import is_registered_by_value, resolves
 from spawnsafe._received import received
 from spawnsafe._upstream import python_internals
@@ -44,8 +45,8 @@ def _class(cls: type, converter: Converter) -> Reduction:
         return NotImplemented
     converter.note("by-value", cls)
     named = resolves(cls)
-    if not named and token not in received.arrived and (other_name := converter.receiver.other_name(cls)):
-        module, qualname = other_name  # a copy would not be the class that the receiver's own code means
+    if not named and token not in received.arrived and (place := other_name(cls, converter.receiver)):
+        module, qualname = place  # a copy would not be the class that the receiver's own code means
         return functools.reduce, (getattr, qualname.split("."), Call(_rebuild.imported_module, module))
     if token is None:
         token = os.urandom(16).hex()
