@@ -217,7 +217,8 @@ class Discovery:
             scope = self._project.modules[module], f"{cls.__qualname__}."
             owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}", scope, cls in self._usage.code.classes)
             self._pending.append((owner, state_of_class(cls, self._project)))
-            self.plan.last.append(Step(Call(fields.keep_only, cls, "attribute", list(vars(cls)), True), owner.path))
+            names = [name for name in vars(cls) if name != "__slotnames__"]  # which the first pickling adds
+            self.plan.last.append(Step(Call(fields.keep_only, cls, "attribute", names, True), owner.path))
 
     def _visit(self, owner: Owner, values: dict[Any, Any]) -> None:
         """List the steps for some of an owner's fields."""

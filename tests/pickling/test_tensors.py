@@ -293,7 +293,7 @@ def test_file_system_strategy(programs):
         if __name__ == "__main__":
             torch.multiprocessing.set_sharing_strategy("file_system")
             seen = torch.zeros(2)
-            spawnsafe.spawn(lambda rank: seen[rank].add_(1), nprocs=2, warm=True)
+            spawnsafe.spawn(lambda rank, seen: seen[rank].add_(1), (seen,), nprocs=2, warm=True)
             assert seen.tolist() == [1, 1]
     """)
 

@@ -5,8 +5,9 @@ import ctypes
 import functools
 import multiprocessing
 import multiprocessing.pool
+import os
 import pickle
-from multiprocessing import sharedctypes
+from multiprocessing import resource_sharer, sharedctypes
 
 import pytest
 
@@ -150,3 +151,25 @@ def test_a_message_put_without_the_thread_counts_as_one():
     queue.put("by the thread")
     assert queue.get() == "by the thread" and not python_internals.put_directly(queue, lambda: True, write)
     queue.close(), queue.join_thread()
+
+
+@pytest.mark.linux
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_pools_worker_is_known_by_its_target():
+    known, context = [], type(fork := multiprocessing.get_context("fork"))()
+    context.Process = lambda **call: known.append(mp_internals.is_pool_worker(made := fork.Process(**call))) or made
+    with context.Pool(1) as pool, concurrent.futures.ProcessPoolExecutor(1, context) as executor:
+        executor.submit(int).result()
+        (worker,) = pool._pool
+        assert mp_internals.popen_of(worker).pid == worker.pid
+    assert known == [True, True] and not mp_internals.is_pool_worker(fork.Process(target=print))
+
+
+@pytest.mark.linux
+def test_the_sharer_serves_one_address_repeatedly():
+    address, end = mp_internals.serve_repeatedly(lambda connection, pid: connection.send(pid))
+    for _ in range(2):
+        with mp_internals.connect_to_parent(address) as connection:
+            assert connection.recv() == os.getpid()
+    end()
+    resource_sharer.stop()

@@ -86,3 +86,9 @@ def test_a_worker_collates_into_our_storage_and_passes_an_error_on():
     with pytest.raises(KeyError, match=r"(?s)while it sent a batch.*\[24\]"):
         next(iterator)
     assert list(iterator) == []
+
+
+def test_a_loader_wraps_a_data_pipe():
+    pipe = torch.utils.data.datapipes.iter.IterableWrapper([1])
+    assert torch_internals.is_data_pipe_wrapper(type(torch.utils.data.DataLoader(pipe).dataset))
+    assert not torch_internals.is_data_pipe_wrapper(type(pipe))

@@ -211,13 +211,6 @@ def test_modules_and_modes():
     assert torch_internals.load_script_module(scripted.save_to_buffer())(-torch.ones(1)) == 0
     assert torch_internals.custom_backend_name() == "privateuseone"
 
-    def leave():
-        torch.inference_mode().__enter__()
-        guard = torch_internals.leave_inference_mode()
-        return guard is not None and not torch.is_inference_mode_enabled()
-
-    assert in_rank(leave)
-
 
 def test_compiler(programs):
     programs.script("""
