@@ -1,4 +1,4 @@
-"""The reason and the fix for each kind of finding. docs/findings.md has an entry for every kind here."""
+"""The reason and the fix for each kind of finding. docs/errors.md or objects.md has an entry for every kind here."""
 
 from __future__ import annotations
 

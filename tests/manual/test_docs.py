@@ -20,22 +20,29 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=needs_pause if name.startswith("fork.md") else ()) for name in EXAMPLES]
+    "name", [pytest.param(name, marks=needs_pause if "forked" in EXAMPLES[name][0] else ()) for name in EXAMPLES]
 )
 def test_example_runs(programs, name):
     source, shown = EXAMPLES[name]
-    outcome = programs.script(source, env={"SPAWNSAFE_WARM": "1"})
+    outcome = programs.script(source)
     for line in (shown or "").splitlines():
         assert line in outcome.out + outcome.err
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [*PAGES, REPOSITORY / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
 
 
 def test_every_kind_of_finding_is_documented():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
-    kinds = [*advice.CULPRITS, *advice.HAZARDS, *advice.WARNINGS, *advice.CONVERSIONS, *state_findings.KINDS]
-    assert [kind for kind in kinds if f"`{kind}`" not in manual] == []
+    errors, objects = ((REPOSITORY / "docs" / name).read_text("utf-8") for name in ("errors.md", "objects.md"))
+    kinds = [*advice.CULPRITS, *advice.HAZARDS, *advice.WARNINGS, *advice.LEFT_BEHIND_NOTES, *state_findings.KINDS]
+    assert [kind for kind in kinds if f"`{kind}`" not in errors] == []
+    assert [kind for kind in advice.CONVERSIONS if f"`{kind}`" not in objects] == []

@@ -151,7 +151,7 @@ def test_in_this_process_nothing_is_sent_and_a_started_runtime_is_refused(four_d
 
 
 def test_the_examples_in_the_manual(four_devices, programs):
-    about_torch_xla = (REPOSITORY / "docs/tpu.md").read_text().partition("\n## TorchTPU")[0]
+    about_torch_xla = (REPOSITORY / "docs/platforms.md").read_text("utf-8").partition("\n### TorchTPU")[0]
     blocks = about_torch_xla.split("```py\n")[1:]
     assert blocks
     for block in blocks:
