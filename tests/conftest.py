@@ -64,9 +64,12 @@ def no_reducers_of_earlier_tests(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_seed_of_earlier_tests():
-    """A launch warns if it would lose a seed."""
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
+    """Children continue the streams of a parent that has been seeded."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+        torch.cuda._lazy_seed_tracker.manual_seed_all_cb = None
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.set_bit_generator(numpy.MT19937())
 
 
 @pytest.fixture(autouse=True)

@@ -152,3 +152,9 @@ def in_rank(fn, *args):
     """Call `fn(*args)` in a real rank, on objects that were really sent. It starts warm, unless `--cold` is given."""
     (result,) = spawnsafe.run(lambda rank, *sent: fn(*sent), args, fork="never", warm=not cold)
     return result
+
+
+def with_torchs_start(fn, *args):
+    """Do as `in_rank` does, but leave the parent's state behind, as for a function that torch could have sent."""
+    (result,) = spawnsafe.run(lambda rank, *sent: fn(*sent), args, inherit=False, warm=not cold)
+    return result

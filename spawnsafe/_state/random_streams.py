@@ -41,7 +41,8 @@ def renew() -> None:
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     if numpy := sys.modules.get("numpy.random"):
-        numpy.set_state(numpy.RandomState(type(numpy.get_bit_generator())()).get_state(legacy=False))
+        new = getattr(numpy, numpy.get_state(legacy=False)["bit_generator"])()
+        numpy.set_state(numpy.RandomState(new).get_state(legacy=False))
 
 
 def _set_python_stream(state: Any) -> None:

@@ -146,8 +146,8 @@ class StateWriter:
                     subject = None if step.value is None else type(step.value)
                     self._payload.not_inherited.append(NotInherited("not-inherited", step.path, subject, matters))
             elif len(notes) > noted:
-                # A forked child has its own copy of each lock too, and the name saves a search for the path.
-                kept = [note for note in notes[noted:] if matters and note.kind != "idle-primitive"]
+                # Every log handler has a stream, which is no news. The name saves a search for the path.
+                kept = [note for note in notes[noted:] if matters and note.kind != "standard-stream"]
                 notes[noted:] = [note._replace(name=note.name or step.path) for note in kept]
         self._step = None
         return failed
@@ -155,7 +155,12 @@ class StateWriter:
     def _write_extras(self) -> None:
         for step, _ in self._converter.unwritten_extras() if self._packer.with_extras else ():
             if not self._writer.try_write(step, step.name) and not self._converter.speculating:
-                self._payload.not_inherited.append(NotInherited("not-inherited", step.name, type(step.args[-1])))
+                self._payload.not_inherited.append(
+                    lost := NotInherited("not-inherited", step.name, type(step.args[-1]))
+                )
+                if step.function is setattr:  # or `getattr` with a default would take it for absent
+                    stand_in = Call(Placeholder, *findings.not_inherited([lost]))
+                    self._writer.try_write(Call(setattr, *step.args[:-1], stand_in), "")
 
     def _write_unread(self) -> None:
         """Write what is small of the globals that no known code reads."""

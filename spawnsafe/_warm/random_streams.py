@@ -11,6 +11,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from spawnsafe._state.random_streams import renew
+
 
 def global_seeds() -> object:
     """Return a value that changes if `random`, NumPy or torch is seeded, but not for a few numbers drawn."""
@@ -75,10 +77,7 @@ class UnseededGenerators:
 
     def reseed(self) -> None:
         """Give a forked child its own streams: these, NumPy's and torch's. `random` sees to its own."""
-        if "torch" in sys.modules:
-            sys.modules["torch"].default_generator.seed()
-        if "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].seed()
+        renew()
         for generator in self._python.values():
             generator.seed()
         self._numpy = [(each, secrets.randbits(128)) for each, _ in self._numpy]

@@ -14,7 +14,7 @@ import threading
 import types
 
 import pytest
-from harness import in_rank
+from harness import in_rank, with_torchs_start
 
 import spawnsafe
 from spawnsafe import SpawnSafeWarning
@@ -65,7 +65,10 @@ def test_thread_local_keeps_this_threads_values_where_it_can():
             return vars(plain), scratch.buffer, pool.submit(lambda: (vars(plain), scratch.buffer)).result()
 
     with pytest.warns(SpawnSafeWarning, match=r"args\[0\]\.link"):
-        assert in_rank(probe, plain, scratch) == ({"step": 5}, "changed", ({}, [7, 7]))
+        assert with_torchs_start(probe, plain, scratch) == ({"step": 5}, "changed", ({}, [7, 7]))
+    # With the parent's state, code may count on the value, so it must not just be missing.
+    with pytest.warns(SpawnSafeWarning, match="link"), pytest.raises(Exception, match="could not be sent to it"):
+        in_rank(lambda plain: getattr(plain, "link", None) and 1, plain)
 
 
 @pytest.mark.parametrize("kind", [dict, collections.OrderedDict])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.utils.prune
-from harness import in_rank
+from harness import in_rank, with_torchs_start
 from torch import nn
 from torch.jit._script import script  # no longer public in torch 2.16
 from torch.jit._trace import trace
@@ -101,7 +101,7 @@ def test_attribute_that_cannot_go_is_left_out_with_one_warning():
     first.owner, first.broken, first.good = weakref.ref(stays), broken, ["kept"]
     second.also_broken, second.good, second.last = [broken], first.good, "last"
     with pytest.warns(SpawnSafeWarning) as caught:
-        result = in_rank(lambda a, b: (list(vars(a)), vars(b), a.good is b.good), first, second)
+        result = with_torchs_start(lambda a, b: (list(vars(a)), vars(b), a.good is b.good), first, second)
     assert result == (["good"], {"good": ["kept"], "last": "last"}, True)
     (warning,) = caught
     for name in ("args[0].source", "args[0].owner", "broken", "also_broken"):

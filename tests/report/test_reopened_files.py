@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import check, in_rank, kinds
+from harness import check, in_rank, kinds, with_torchs_start
 
 import spawnsafe
 
@@ -29,10 +29,6 @@ def in_folder(tmp_path, monkeypatch):
 def numbers(mode="r", name="numbers.npy"):
     np.save(name, np.arange(120_000).reshape(400, 300))
     return np.load(name, mmap_mode=mode)
-
-
-def with_torchs_start(fn, *args):
-    return spawnsafe.run(lambda rank, *sent: fn(*sent), args, fork="never", warm=True, inherit=False)[0]
 
 
 def database(name="labels.db", address="file:{}?mode=ro", **options):

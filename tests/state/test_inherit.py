@@ -64,7 +64,7 @@ def test_a_global_that_cannot_travel_is_named_and_an_argument_is_still_refused(m
     monkeypatch.setitem(CONFIG, "n", 2)
     monkeypatch.setitem(CONFIG, "batches", (SECRET for _ in "a"))
     with pytest.warns(spawnsafe.SpawnSafeWarning) as caught:
-        assert inheriting(lambda rank: CONFIG) == [{"n": 2}]
+        assert inheriting(lambda rank: (CONFIG["n"], repr(CONFIG["batches"])[:12])) == [(2, "<placeholder")]
     (warning,) = caught
     assert [(each.kind, each.path) for each in warning.message.report.warnings] == [
         ("not-inherited", "test_inherit.CONFIG['batches']")
