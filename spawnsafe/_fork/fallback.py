@@ -17,7 +17,7 @@ from spawnsafe._report.finding import Finding
 from spawnsafe._report.report import Report
 
 # Forking would meet these too.
-_NOT_CURED_BY_FORK = ("shared-memory", "open-files", "start-failed")
+_NOT_CURED_BY_FORK = ("open-files", "start-failed")
 _SWITCHED_OFF = Finding(
     "fork-off", 'fork="never"', reason="The fallback is switched off, by that option or by SPAWNSAFE_FORK."
 )
@@ -41,8 +41,8 @@ def decide(report: Report, job: Job, nprocs: int, options: Options, dry_run: boo
     # Packing finds the storages of every kind of tensor, sparse and quantized too.
     roots = [labelled(paths.path(location), location.obj) for location in found]
     receiver = ReceiverImports.with_all_names()
-    payload = Packer(roots, Destination.PARENT, receiver, with_extras=False).pack(trace=True)
-    report.fork_blockers = limits.shortages(payload, nprocs)
+    payload = Packer(roots, Destination.PARENT, receiver, with_optional_steps=False).pack(trace=True)
+    report.fork_blockers = limits.shortages(nprocs)
     if report.fork_blockers:
         return None
     report.way, report.start = "fork", Start("the ranks are forked").describe()

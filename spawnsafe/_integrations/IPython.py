@@ -86,7 +86,7 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
         needed = {name: namespace[name] for name in _names_in_commands(function.__code__) if name in namespace}
         if "display" in python_internals.global_names(function.__code__) and "display" not in namespace:
             needed["display"] = vars(builtins).get("display")
-        converter.best_effort([modules.provide(home, name, value, converter) for name, value in needed.items()])
+        converter.add_optional([modules.provide(home, name, value, converter) for name, value in needed.items()])
     return NotImplemented
 
 

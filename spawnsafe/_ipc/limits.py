@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from spawnsafe._pickling.pack import Payload
 from spawnsafe._platform import system
 from spawnsafe._report.finding import Finding
 
@@ -24,7 +23,7 @@ def are_too_many(storages: list[Any], nprocs: int) -> bool:
     return len(storages) > min(spare // 2, _MOST_SEPARATE_STORAGES)
 
 
-def shortages(payload: Payload, nprocs: int) -> list[Finding]:
+def shortages(nprocs: int) -> list[Finding]:
     need, limit, used = _launch_descriptors(nprocs), system.descriptor_limit(), system.open_descriptors()
     if used + need <= limit:
         return []

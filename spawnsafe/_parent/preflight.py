@@ -132,11 +132,8 @@ def _with_parents_state(packer: Packer, request: Request) -> Prepared:
 def run(packer: Packer, nprocs: int, verbose: bool = False) -> Prepared:
     """Pack for a launch. The report of a good pass has only its warnings, unless it is to be `verbose`."""
     payload = packer.pack()
-    if payload.culprits:
+    if payload.culprits or limits.shortages(nprocs):
         return _describe(payload, packer, nprocs)
-    if limits.shortages(payload, nprocs):  # pack once more, for the paths of the largest tensors
-        payload.close()
-        return run_traced(packer, nprocs)
     if not verbose:
         return _completed(findings.describe_warnings(payload, packer), payload, packer)
     traced = run_traced(packer, nprocs)  # only for the report, so that logging changes no byte that is sent
@@ -150,25 +147,12 @@ def run_traced(packer: Packer, nprocs: int) -> Prepared:
 
 
 def _describe(payload: Payload, packer: Packer, nprocs: int) -> Prepared:
-    shortages = [] if payload.culprits else limits.shortages(payload, nprocs)
-    if shortages and packer.with_extras and payload.converter.extras:
-        return _without_extras(packer, nprocs, payload)
     report = findings.describe(payload)
-    if shortages:
+    if not payload.culprits and (shortages := limits.shortages(nprocs)):
         report.way, report.culprits = "refused", shortages
     if not report.ok:
         payload.close()
     return _completed(report, payload, packer)
-
-
-def _without_extras(packer: Packer, nprocs: int, payload: Payload) -> Prepared:
-    """Pack again without what torch would not have sent, which must never be the reason for a refusal."""
-    payload.close()
-    packer.with_extras = False
-    smaller = run_traced(packer, nprocs)
-    if smaller.report.ok:
-        smaller.report.warnings += findings.left_out(extra.step.name for extra in payload.converter.extras)
-    return smaller
 
 
 def _completed(report: Report, payload: Payload, packer: Packer) -> Prepared:

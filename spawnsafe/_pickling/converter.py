@@ -75,7 +75,7 @@ class Note(NamedTuple):
     name: str | None = None
 
 
-class Extra(NamedTuple):
+class OptionalStep(NamedTuple):
     """A step that torch would not have sent. It loads after the rest, and is left out if it can't be sent."""
 
     step: Call
@@ -119,12 +119,12 @@ class Converter:
         self.notes: list[Note] = []
         self.attachments: dict[object, tuple[int, Any]] = {}
         self.descriptors: dict[str, io.FileIO] = {}
-        self.extras: list[Extra] = []
-        self._written_extras = 0
+        self.optional_steps: list[OptionalStep] = []
+        self._written_optional_steps = 0
         # True while steps are written that the receiver probably never needs. They must change nothing, here or there.
         self.speculating = False
-        # True while any extra is written.
-        self.in_extra = False
+        # True while any optional step is written.
+        self.in_optional_step = False
         # The path to the object being reduced. Only the tracing pickler knows it.
         self.location: ObjectPath | None = None
         # Set when something goes by value that plain pickle would have sent by name.
@@ -183,7 +183,7 @@ class Converter:
                 raise Unsendable("live-only")
 
     def note(self, kind: str, obj: object, name: str | None = None) -> None:
-        if self.on_conversion is not None and not self.in_extra:
+        if self.on_conversion is not None and not self.in_optional_step:
             self.on_conversion(kind, obj, self)
         self.notes.append(Note(kind, type(obj), self.location, name))
 
@@ -193,24 +193,24 @@ class Converter:
             self._cache[key] = make()
         return self._cache[key]
 
-    def best_effort(self, steps: list[Call]) -> list[Call]:
-        """Set steps aside as extras. If the destination has no extras, return them to be sent in place."""
+    def add_optional(self, steps: list[Call]) -> list[Call]:
+        """Set steps aside as optional. If the destination allows none, return them to be sent in place."""
         if not self.destination.has_attachments:
             return steps
-        self.extras.extend(Extra(step, self.location) for step in steps)
+        self.optional_steps.extend(OptionalStep(step, self.location) for step in steps)
         return []
 
-    def unwritten_extras(self) -> Iterator[Extra]:
-        """Yield each extra once, including those that writing the earlier ones adds."""
-        self.in_extra = True
-        while self._written_extras < len(self.extras):
-            self._written_extras += 1
-            yield self.extras[self._written_extras - 1]
-        self.in_extra = False
+    def unwritten_optional_steps(self) -> Iterator[OptionalStep]:
+        """Yield each optional step once, including those that writing the earlier ones adds."""
+        self.in_optional_step = True
+        while self._written_optional_steps < len(self.optional_steps):
+            self._written_optional_steps += 1
+            yield self.optional_steps[self._written_optional_steps - 1]
+        self.in_optional_step = False
 
     def savepoint(self) -> Callable[[], None]:
         """Return a function that forgets what the pass collects from now on, for a step that can't be written."""
-        growing: list[Any] = [self.notes, self.extras, self.attachments, self._cache]
+        growing: list[Any] = [self.notes, self.optional_steps, self.attachments, self._cache]
         sizes = list(map(len, growing))
 
         def roll_back() -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._pickling import containers, nested, reducers
-from spawnsafe._pickling.converter import PROTOCOL, Call, Conversion, Converter, Extra, Note, PersistentId
+from spawnsafe._pickling.converter import PROTOCOL, Call, Conversion, Converter, Note, OptionalStep, PersistentId
 from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.load import Descriptor
 from spawnsafe._pickling.object_path import ObjectPath
@@ -142,11 +142,11 @@ class Writer:
         self.payload.root_attachments = len(self.payload.converter.attachments)
         self.payload.root_descriptors = len(self.payload.descriptors)
 
-    def write_extra(self, extra: Extra) -> None:
-        """Write an extra. The C pickler raises if it can't, so that the tracing pickler finds the path."""
+    def write_optional(self, optional: OptionalStep) -> None:
+        """Write an optional step. The C pickler raises if it can't, so that the tracing pickler finds the path."""
         start = self.payload.stream.tell()
-        if self.pickler.write([step_marker(start), extra.step], extra.location, optional=True):
-            self.payload.segments.append((range(start, self.payload.stream.tell()), extra.step.name))
+        if self.pickler.write([step_marker(start), optional.step], optional.location, optional=True):
+            self.payload.segments.append((range(start, self.payload.stream.tell()), optional.step.name))
 
     def try_write(self, step: Any, name: str) -> bool:
         """Write a step, or leave no trace of it and return False. A step without a name may fail to load silently."""
@@ -180,7 +180,7 @@ class State(Protocol):
         """Return what a child must call before it imports the script. For a trial, nothing here may change."""
 
     def write(self, packer: Packer, writer: Writer) -> None:
-        """Write the state, with the packer's root and the extras in their place."""
+        """Write the state, with the packer's root and the optional steps in their place."""
 
 
 @dataclass
@@ -190,7 +190,7 @@ class Packer:
     root: Any
     destination: Destination
     receiver: ReceiverImports
-    with_extras: bool = True
+    with_optional_steps: bool = True
     persistent_id: PersistentId | None = None
     start: Start = TORCH_START
     reductions: dict[Any, Any] = field(default_factory=dict)
@@ -262,14 +262,14 @@ class Packer:
     def _write(self, writer: Writer) -> None:
         converter = writer.payload.converter
         writer.write_root(self.root)
-        while self.with_extras:
+        while self.with_optional_steps:
             known = len(converter.code)
             if self.destination is Destination.CHILD:
                 converter.location = None
-                converter.best_effort(inferred.for_child(converter))
-            for extra in converter.unwritten_extras():
-                writer.write_extra(extra)
-            if len(converter.code) == known:  # or the extras have brought code, which may read more globals
+                converter.add_optional(inferred.for_child(converter))
+            for optional in converter.unwritten_optional_steps():
+                writer.write_optional(optional)
+            if len(converter.code) == known:  # or the optional steps have brought code, which may read more globals
                 break
         converter.on_conversion = None
         for step in self.last_steps(writer.payload) if self.last_steps else ():

@@ -99,7 +99,7 @@ def _matching(cls: type, table: dict[type | str, _Entry]) -> Iterator[Callable[.
 def _send_user_reducers(converter: Converter) -> None:
     """A child needs them for its results and its own children. It loads plug-ins by itself."""
     for cls, entry in list(_user_reducers.items()):
-        converter.best_effort([Call(_register_again, (cls, *entry), label=f"<reducer of {full_name(cls)}>")])
+        converter.add_optional([Call(_register_again, (cls, *entry), label=f"<reducer of {full_name(cls)}>")])
 
 
 def _register_again(arguments: tuple[Any, ...]) -> None:

@@ -18,7 +18,6 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe._pickling.converter import PROTOCOL, Call, Converter, Note, PersistentId, Reduction, Unsendable
-from spawnsafe._pickling.load import attached
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
 from spawnsafe._upstream import python_internals
 
@@ -65,7 +64,6 @@ class TracingPickler:
         self.parts: list[Part] = []
         # The object for which each opcode that runs code was written, by the position after the opcode.
         self.marks: dict[int, ObjectPath | None] = {}
-        self.attachment_locations: dict[int, ObjectPath | None] = {}
         self._stream, self._write = stream, stream.write
         self._converter, self._persistent_id = converter, persistent_id
         self._memo: dict[int, bytes] = {}
@@ -170,7 +168,6 @@ class TracingPickler:
             del self._memo[id(self._kept.pop())]
         while len(self._converter.attachments) > attachments:
             self._converter.attachments.popitem()
-            self.attachment_locations.pop(len(self._converter.attachments), None)
         while self.parts and self.parts[-1].stream.start >= position:
             self.parts.pop()
 
@@ -285,8 +282,6 @@ class TracingPickler:
         function, args, state, items, pairs, setter = reduction + (None,) * (6 - len(reduction))
         if not (callable(function) and isinstance(args, tuple)):
             raise Unsendable("bad-reduce")
-        if function is attached:
-            self.attachment_locations.setdefault(args[0], location)
         opcode = pickle.REDUCE
         if function is python_internals.NEW_OBJECT and args:
             function, args, opcode = args[0], args[1:], pickle.NEWOBJ

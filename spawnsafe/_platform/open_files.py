@@ -14,6 +14,8 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
+from spawnsafe._platform import anonymous_memory
+
 _DELETED = " (deleted)"
 # Whether `OpenFiles` sees every descriptor and mapping. Elsewhere, a file that it lacks may be open all the same.
 IS_COMPLETE = sys.platform == "linux" and os.path.exists("/proc/self/maps")
@@ -222,9 +224,8 @@ def is_mapped_elsewhere(place: MappedByte) -> bool:
 
 def move_to_file(memory: mmap.mmap) -> None:
     """Put an anonymous file under an anonymous map, at the same address, so that it has a descriptor. Linux only."""
-    descriptor, libc = os.memfd_create("spawnsafe-map"), ctypes.PyDLL(None, use_errno=True)
+    descriptor, libc = anonymous_memory.create(len(memory)), ctypes.PyDLL(None, use_errno=True)
     weakref.finalize(memory, os.close, descriptor)
-    os.ftruncate(descriptor, len(memory))
     address, size = ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory))
     protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
     libc.mmap.restype = ctypes.c_void_p

@@ -60,7 +60,7 @@ class Step(NamedTuple):
 class Owner(NamedTuple):
     """An object whose fields of one kind are being visited."""
 
-    # What loads as the child's object: once to be filled, and once to look for twins in it.
+    # What loads as the child's object: once to be filled, and once to look for counterparts in it.
     target: Any
     source: Any
     kind: Kind
@@ -81,9 +81,9 @@ class Owner(NamedTuple):
 
 @dataclass
 class Plan:
-    # Each object that has a twin, with the call that finds the twin, by the object's id.
-    twins: dict[int, tuple[object, Call]] = field(default_factory=dict)
-    # Numbers, strings and twins come first, because loading a copy may run code that reads them.
+    # Each object that has a counterpart, with the call that finds the counterpart, by the object's id.
+    counterparts: dict[int, tuple[object, Call]] = field(default_factory=dict)
+    # Numbers, strings and counterparts come first, because loading a copy may run code that reads them.
     simple: list[Step] = field(default_factory=list)
     copies: list[Step] = field(default_factory=list)
     last: list[Step] = field(default_factory=list)
@@ -147,13 +147,13 @@ class Discovery:
         self._project, self._libraries, self._converter = project, libraries, converter
         self._receiver = converter.receiver
         self._usage = usage
-        self._claimed = fields.Claimed()  # stays empty here; the child's copy lists the twins that are taken
+        self._claimed = fields.Claimed()  # stays empty here; the child's copy lists the counterparts that are taken
         self._classes: set[int] = set()
         self._fillable: dict[type, bool] = {}
         self._pending: collections.deque[tuple[Owner, dict[Any, Any]]] = collections.deque()
 
-    def run(self, patches: list[Patch], twins: dict[int, tuple[object, Call]]) -> Plan:
-        self.plan.twins.update(twins)
+    def run(self, patches: list[Patch], counterparts: dict[int, tuple[object, Call]]) -> Plan:
+        self.plan.counterparts.update(counterparts)
         to_import, unread = self._usage.modules(), []
         for name, namespace in modules_to_send(self._project).items():
             if name in to_import:
@@ -163,13 +163,13 @@ class Discovery:
         for patch in patches:
             self._add_patch(*patch)
         self._drain()
-        for owner, name, value in unread:  # last, since any of them may have turned out to have a twin
+        for owner, name, value in unread:  # last, since any of them may have turned out to have a counterpart
             step = self._step_for(owner._replace(source=None), name, value)
             self.plan.unread += [step] if step else []
         return self.plan
 
     def _drain(self) -> None:
-        while self._pending:  # breadth first, so that an object's twin is looked for at its shortest path
+        while self._pending:  # breadth first, so that an object's counterpart is looked for at its shortest path
             self._visit(*self._pending.popleft())
 
     def _add_module(self, name: str, namespace: dict[str, Any]) -> list[tuple[Owner, str, Any]]:
@@ -224,7 +224,7 @@ class Discovery:
         """List the steps for some of an owner's fields."""
         simple, defaults = {}, {}
         for key, value in values.items():
-            if is_simple(value) or id(value) in self.plan.twins:
+            if is_simple(value) or id(value) in self.plan.counterparts:
                 simple[key] = value
             elif owner.scope and self._is_plain_definition(owner, key, value):
                 function = unwrap_descriptor(value)
@@ -240,11 +240,11 @@ class Discovery:
             self.plan.simple.append(Step(Call(fields.put_all, owner.target, owner.kind, simple), owner.path))
 
     def _step_for(self, owner: Owner, key: Any, value: Any) -> Step | None:
-        """Return the step that sends one field, or None if the value now has a twin."""
+        """Return the step that sends one field, or None if the value now has a counterpart."""
         place, path, cls = (owner.target, owner.kind, key), owner.path_of(key), type(value)
         is_read = self._usage.is_read(owner.scope[0], key) if owner.is_read is None and owner.scope else owner.is_read
         step = Step(Call(fields.put, *place, value), path, value, bool(is_read), owner.holder, place=place)
-        if is_simple(value) or id(value) in self.plan.twins:
+        if is_simple(value) or id(value) in self.plan.counterparts:
             return step
         if issubclass(cls, types.ModuleType):
             return step._replace(silent=True)
@@ -262,7 +262,7 @@ class Discovery:
             if same_name := [name for name in names if name[1] == key]:
                 return step._replace(call=Call(fields.put_library_global, place, *same_name[0], cls.__qualname__))
             return step._replace(call=Call(fields.put_unless_library_global, place, names, value), silent=True)
-        return None if owner.source is not None and self._add_twin(owner, key, step) else step
+        return None if owner.source is not None and self._add_counterpart(owner, key, step) else step
 
     def _is_plain_definition(self, owner: Owner, key: str, value: Any) -> bool:
         """Whether the value is a function that the import defines at this place, with nothing of its own to send."""
@@ -291,7 +291,7 @@ class Discovery:
         place = (owner.target, owner.kind, key)
         is_function, is_own = type(outer) is types.FunctionType, self._project.owns(outer)
         is_cache = type(outer) is python_internals.lru_cache_type()
-        if id(outer) in self.plan.twins:
+        if id(outer) in self.plan.counterparts:
             return step
         if is_cache and is_own and outer.cache_info().currsize:
             self.plan.not_inherited.append(NotInherited("cached-results", step.path, matters=False))
@@ -309,35 +309,40 @@ class Discovery:
         if defined is not None or (is_own and borrows_name and self._receiver.can_import(outer)):
             home = globals_for(outer.__globals__, self._converter)[0]
             names = outer.__module__, outer.__name__, outer.__qualname__, outer.__doc__
-            find = Call(fields.twin_function, (owner.source, owner.kind, key), described, home, outer.__code__, names)
-            self.plan.twins[id(outer)] = outer, find
+            find = Call(
+                fields.counterpart_function, (owner.source, owner.kind, key), described, home, outer.__code__, names
+            )
+            self.plan.counterparts[id(outer)] = outer, find
             for kind in ("cell", "attribute"):
                 inner = Owner(outer, find, kind, step.path, None, step.is_read, owner.depth + 1)
                 self._pending.append((inner, fields.read(outer, kind)))
             return step
         if owner.source is not None and type(owner.target) is types.FunctionType:
-            # The twin's inner functions share its closure variables, and copies would not.
+            # The counterpart's inner functions share its closure variables, and copies would not.
             return step._replace(call=Call(fields.put_unless_alike, place, described, step.value), silent=True)
         return None
 
-    def _add_twin(self, owner: Owner, key: Any, step: Step) -> bool:
-        """Give the step's value a twin if it can have one, and queue its contents."""
+    def _add_counterpart(self, owner: Owner, key: Any, step: Step) -> bool:
+        """Give the step's value a counterpart if it can have one, and queue its contents."""
         value, cls, place = step.value, type(step.value), (owner.source, owner.kind, key)
         if cls in _LOCKS:
-            self.plan.twins[id(value)] = value, Call(fields.twin_or, self._claimed, place, Call(_LOCKS[cls]))
+            self.plan.counterparts[id(value)] = (
+                value,
+                Call(fields.counterpart_or, self._claimed, place, Call(_LOCKS[cls])),
+            )
             self.plan.not_inherited.append(NotInherited("own-lock", step.path, cls, matters=False))
             return True
         if cls is contextvars.ContextVar:
             self._add_context_variable(value, place, step)
             return True
-        too_many = owner.depth and len(self.plan.twins) > _MAX_NESTED_TWINS
+        too_many = owner.depth and len(self.plan.counterparts) > _MAX_NESTED_TWINS
         if too_many or owner.depth > _MAX_DEPTH or not self._is_fillable(cls) or instance_dict(value) is value:
             return False
         base = native_base(cls)
         if base is collections.deque and value.maxlen is not None:
             return False
-        find = Call(fields.twin, self._claimed, place, cls)
-        self.plan.twins[id(value)] = value, find
+        find = Call(fields.counterpart, self._claimed, place, cls)
+        self.plan.counterparts[id(value)] = value, find
         inner = Owner(value, find, "attribute", step.path, None, step.is_read, owner.depth + 1, value)
         if cls not in (dict, *_SEQUENCES, object):
             self._add_fields(inner)
@@ -349,9 +354,9 @@ class Discovery:
         return True
 
     def _add_context_variable(self, variable: Any, place: fields.Place, step: Step) -> None:
-        self.plan.twins[id(variable)] = (
+        self.plan.counterparts[id(variable)] = (
             variable,
-            Call(fields.twin_or, self._claimed, place, Call(fields.new_variable, variable.name)),
+            Call(fields.counterpart_or, self._claimed, place, Call(fields.new_variable, variable.name)),
         )
         if variable in (context := contextvars.copy_context()):
             self.plan.copies.append(step._replace(call=Call(fields.set_variable, variable, context[variable])))

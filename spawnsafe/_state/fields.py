@@ -1,7 +1,7 @@
 """Reads and writes the fields of modules, classes, functions, instances and containers in place.
 
-The parent's steps call these functions in the child. An object's twin is the object that the child's own import
-has made at the same place; filling the twin keeps every reference to it valid.
+The parent's steps call these functions in the child. An object's counterpart is the object that the child's own import
+has made at the same place; filling the counterpart keeps every reference to it valid.
 """
 
 from __future__ import annotations
@@ -146,7 +146,7 @@ def _is_slot(owner: Any, name: str) -> bool:
     return type(found) in (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
-# --- Twins ---
+# --- Counterparts ---
 
 _failed_imports: dict[str, None] = {}
 
@@ -162,7 +162,7 @@ def module_globals(name: str) -> dict[str, Any]:
 
 
 def optional_globals(name: str) -> dict[str, Any] | None:
-    """Return `module_globals`, or None if the import fails. The search for a twin must never fail."""
+    """Return `module_globals`, or None if the import fails. The search for a counterpart must never fail."""
     try:
         return module_globals(name)
     except Exception:
@@ -178,7 +178,7 @@ def retry_imports() -> None:
 
 
 class Claimed(dict[int, object]):
-    """The twins that one load has taken, by their ids."""
+    """The counterparts that one load has taken, by their ids."""
 
     _module_count = 0
 
@@ -195,8 +195,8 @@ class Claimed(dict[int, object]):
         return not all(map(is_project, holders))
 
 
-def twin(claimed: Claimed, place: Place, cls: type) -> Any:
-    """Return the twin at a place, or an empty instance if there is none that is free to be filled."""
+def counterpart(claimed: Claimed, place: Place, cls: type) -> Any:
+    """Return the counterpart at a place, or an empty instance if there is none that is free to be filled."""
     found = get(*place)
     if type(found) is not cls or id(found) in claimed or claimed.is_from_library(found, place):
         base: Any = native_base(cls)
@@ -204,14 +204,14 @@ def twin(claimed: Claimed, place: Place, cls: type) -> Any:
     return claimed.setdefault(id(found), found)
 
 
-def twin_or(claimed: Claimed, place: Place, new: Any) -> Any:
-    """Return the twin at a place as the import left it, or `new` if there is none."""
+def counterpart_or(claimed: Claimed, place: Place, new: Any) -> Any:
+    """Return the counterpart at a place as the import left it, or `new` if there is none."""
     found = get(*place)
     found = found if type(found) is type(new) and id(found) not in claimed else new
     return claimed.setdefault(id(found), found)
 
 
-def twin_function(
+def counterpart_function(
     place: Place, layers: list[Any], home: _received.ModuleGlobals, code: types.CodeType, names: Any
 ) -> Any:
     """Return the wrapper at a place if it is built like the parent's, or else an empty function with its code."""

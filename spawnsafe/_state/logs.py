@@ -239,12 +239,14 @@ def _set_filters(name: str, filters: list[Any]) -> None:
 def _add_handler(name: str, index: int, description: Description, handler: logging.Handler) -> None:
     """Put a handler in the place of the one like it that the import has added, or else add it."""
     handlers, inherited = logging.getLogger(name).handlers, _inherited.setdefault(name, [])
-    twin = next((each for each in handlers if each not in inherited and _describe_handler(each) == description), None)
-    if twin is None:
+    counterpart = next(
+        (each for each in handlers if each not in inherited and _describe_handler(each) == description), None
+    )
+    if counterpart is None:
         handlers.insert(index, handler)
-    elif twin is not handler:
+    elif counterpart is not handler:
         # The script or a library may hold on to its handler, to remove it later, so that object stays.
-        if isinstance(twin, logging.FileHandler) and twin.stream is not None:
-            twin.stream.close()
-        vars(twin).update(vars(handler))
-    inherited.append(twin or handler)
+        if isinstance(counterpart, logging.FileHandler) and counterpart.stream is not None:
+            counterpart.stream.close()
+        vars(counterpart).update(vars(handler))
+    inherited.append(counterpart or handler)

@@ -57,7 +57,9 @@ class ParentState:
         for name, provider in providers.active().items():
             self._capture(name, provider)
         # Last, because restoring a library may set a logger's level.
-        self._capture("logging", providers.Provider(lambda: logs.capture(captured.twins), _rebuild.ignore, "logging"))
+        self._capture(
+            "logging", providers.Provider(lambda: logs.capture(captured.counterparts), _rebuild.ignore, "logging")
+        )
         captured.last += _calls(settings.capture_modes(start.for_ranks))
         captured.last += [
             Step(Call(restore), name) for name, restore in random_streams.capture(start.for_ranks).items()
@@ -98,7 +100,7 @@ class ParentState:
             return
         if isinstance(state, providers.Parts):
             captured.providers += [Step(call, f"{name}: {key}") for key, call in state.items()]
-            captured.twins.update(state.twins)
+            captured.counterparts.update(state.counterparts)
             self._log_files += state.log_files
         else:
             captured.providers.append(Step(Call(provider.restore, state), name))

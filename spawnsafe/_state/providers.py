@@ -16,13 +16,13 @@ class Parts(dict[str, Call]):
 
     def __init__(self, *args: Any, **kwargs: Call) -> None:
         super().__init__(*args, **kwargs)
-        self.twins: dict[int, tuple[object, Call]] = {}
+        self.counterparts: dict[int, tuple[object, Call]] = {}
         # The streams, with their paths, that children will write to as well.
         self.log_files: list[tuple[Any, str]] = []
 
     def per_process(self, obj: object, find: Callable[[], object]) -> None:
         """Make every reference to an object arrive as what `find()` returns in the child."""
-        self.twins[id(obj)] = obj, Call(find)
+        self.counterparts[id(obj)] = obj, Call(find)
 
 
 class Provider(NamedTuple):

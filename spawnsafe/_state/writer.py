@@ -1,7 +1,7 @@
 """Writes the parent's state into a payload, as optional steps around the root. Loading them sets it in the child.
 
-The order is: twins, Python's and torch's settings, the project's fields, providers, the root, the globals that no code
-reads, and the random streams. One pickler writes them all, so a global that is also an argument stays one object.
+The order is: counterparts, Python's and torch's settings, the project's fields, providers, the root, the globals that
+no code reads, and the random streams. One pickler writes them all, so a global that is an argument too stays one.
 What comes after the root may change from epoch to epoch without costing a new template.
 """
 
@@ -51,7 +51,7 @@ class Captured:
     providers: list[Step] = field(default_factory=list)
     last: list[Step] = field(default_factory=list)
     failed_providers: list[NotInherited] = field(default_factory=list)
-    twins: dict[int, tuple[object, Call]] = field(default_factory=dict)
+    counterparts: dict[int, tuple[object, Call]] = field(default_factory=dict)
 
 
 class _TooLarge(Exception):
@@ -80,13 +80,13 @@ class StateWriter:
     def __init__(self, state: Captured, packer: Packer, writer: Writer) -> None:
         self._state, self._packer, self._writer = state, packer, writer
         self._payload, self._converter = writer.payload, writer.payload.converter
-        self._step: Step | None = None  # None while the root and its extras are written
+        self._step: Step | None = None  # None while the root and its optional steps are written
         self._root_is_written = False
         self._finalized: list[object] = []
         self._displaced = {(patch.module, patch.qualname) for patch in state.patches}
         self._find_stock_conversion = self._converter.find_conversion
         self._plan = Discovery(state.project, state.libraries, self._converter, state.usage).run(
-            state.patches, state.twins
+            state.patches, state.counterparts
         )
 
     def write(self) -> list[tuple[Any, bool]]:
@@ -101,7 +101,7 @@ class StateWriter:
             self._root_is_written, code_of_root = True, converter.code[known:]
             if not converter.start.allows_placeholders and any(id(each) in self._reachable for each in incomplete):
                 self._blame_root()
-            self._write_extras()
+            self._write_optional_steps()
             self._write_unread()
             if self._finalized:
                 self._writer.try_write(Call(fields.never_finalize, self._finalized), "")
@@ -115,9 +115,9 @@ class StateWriter:
         """Write all that comes before the root. Return the containers and instances that stay incomplete."""
         state, plan, receiver = self._state, self._plan, self._packer.receiver
         self._payload.not_inherited += [*plan.not_inherited, *state.failed_providers]
-        if not self._writer.try_write([find for _, find in plan.twins.values()], ""):
-            raise AssertionError("the calls that find twins hold only names and code")
-        self._writer.pickler.alias(plan.twins.values())
+        if not self._writer.try_write([find for _, find in plan.counterparts.values()], ""):
+            raise AssertionError("the calls that find counterparts hold only names and code")
+        self._writer.pickler.alias(plan.counterparts.values())
         self._writer.try_write(inferred.imports_for(state.usage.code, self._converter), "")
         self._write_steps([*state.settings, *plan.simple])
         failed = self._write_steps(plan.copies)
@@ -152,8 +152,8 @@ class StateWriter:
         self._step = None
         return failed
 
-    def _write_extras(self) -> None:
-        for step, _ in self._converter.unwritten_extras() if self._packer.with_extras else ():
+    def _write_optional_steps(self) -> None:
+        for step, _ in self._converter.unwritten_optional_steps():
             if not self._writer.try_write(step, step.name) and not self._converter.speculating:
                 self._payload.not_inherited.append(
                     lost := NotInherited("not-inherited", step.name, type(step.args[-1]))
@@ -173,7 +173,7 @@ class StateWriter:
         for step in others + self._write_steps(small):
             self._payload.not_inherited.append(NotInherited("unread", step.path, type(step.value), matters=False))
             self._write_stand_in(step, "unread")
-        self._write_extras()
+        self._write_optional_steps()
         converter.speculating = False
         if self._plan.unimported:
             values = {name: dict(self._plain_values(each)) for name, each in self._plan.unimported.items()}
@@ -186,7 +186,7 @@ class StateWriter:
             if issubclass(type(cls), type) and cls.__module__ == namespace["__name__"]:
                 values.update({f"{name}.{key}": each for key, each in state_of_class(cls, self._state.project).items()})
         for path, value in values.items():
-            if not callable(value) and id(value) not in self._plan.twins:
+            if not callable(value) and id(value) not in self._plan.counterparts:
                 with contextlib.suppress(Exception):
                     _PlainPickler(stream := _LimitedStream()).dump(value)
                     yield path, stream.getvalue()
@@ -237,7 +237,7 @@ class StateWriter:
         others: list[Step] = []
         writer = None
         for step in steps:
-            if is_simple(step.value) or id(step.value) in self._plan.twins:
+            if is_simple(step.value) or id(step.value) in self._plan.counterparts:
                 small.append(step)
                 continue
             if writer is None:

@@ -204,15 +204,15 @@ def archive_without_tensors(script: Any) -> bytes:
     def stripped(module: Any) -> Any:
         if module._has_method("__getstate__"):  # it may need the values
             return module
-        twin = copy.copy(module)
+        duplicate = copy.copy(module)
         for name, child in torch._C.ModuleDict(module).items():
-            twin.setattr(name, stripped(child))
+            duplicate.setattr(name, stripped(child))
         parameters: Any = torch._C.ParameterDict(module)
         buffers: Any = torch._C.BufferDict(module)
         for name, tensor in (*parameters.items(), *buffers.items()):
             if tensor is not None:
-                twin.setattr(name, torch.empty(0, device="cpu"))
-        return twin
+                duplicate.setattr(name, torch.empty(0, device="cpu"))
+        return duplicate
 
     return stripped(script._c).save_to_buffer()
 

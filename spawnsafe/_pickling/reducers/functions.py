@@ -189,7 +189,7 @@ def _cached_property(descriptor: Any, converter: Converter) -> Reduction:
 def partial_with_attributes(partial: functools.partial[Any], converter: Converter) -> Reduction:
     """Send the attributes that multiprocessing's reducer drops, such as those from `functools.wraps`."""
     if converter.destination.has_attachments and vars(partial):
-        converter.best_effort([Call(setattr, partial, k, v, label=f".{k}") for k, v in vars(partial).items()])
+        converter.add_optional([Call(setattr, partial, k, v, label=f".{k}") for k, v in vars(partial).items()])
     return NotImplemented
 
 

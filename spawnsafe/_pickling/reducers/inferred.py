@@ -46,7 +46,7 @@ def from_script(function: types.FunctionType, converter: Converter) -> list[Call
     if converter.destination.is_child:  # `for_child` sees to it, once all the code is known
         return []
     converter.reachable.add(function)
-    return converter.best_effort(_steps(converter))
+    return converter.add_optional(_steps(converter))
 
 
 def _steps(converter: Converter) -> list[Call]:
@@ -99,4 +99,4 @@ def from_library(function: types.FunctionType, module: str, converter: Converter
         if name not in global_uses(code).written:
             converter.once(from_library, set).add((module, name))
             steps.append(provide(target, name, value, converter))
-    return converter.best_effort(steps)
+    return converter.add_optional(steps)

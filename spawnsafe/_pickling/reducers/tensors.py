@@ -109,7 +109,7 @@ def _must_stay_in_place(storage: Any, converter: Converter) -> bool:
     if not converter.destination.is_child or not storage.nbytes() or storage.is_shared():
         return False
     # torch fixes the size of a storage whose memory another library uses too. Moving it would part the two.
-    return converter.speculating or (converter.in_extra and not storage.resizable())
+    return converter.speculating or (converter.in_optional_step and not storage.resizable())
 
 
 def _share_now(storage: Any) -> Reduction:
@@ -197,7 +197,7 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
     if converter.destination is not Destination.FILE:
         converter.note("tensor-attributes", tensor)
     steps = [Call(setattr, tensor, name, value, label=f".{name}") for name, value in vars(tensor).items()]
-    return then(function, args, _rebuild.ignore, converter.best_effort(steps))
+    return then(function, args, _rebuild.ignore, converter.add_optional(steps))
 
 
 def _parameter_subclass(parameter: Any, converter: Converter) -> Reduction:

@@ -43,7 +43,7 @@ def _local(local: threading.local, converter: Converter) -> Reduction:
     converter.note("thread-local", local)
     steps = [Call(setattr, local, name, value, label=f".{name}") for name, value in vars(local).items()]
     arguments = (type(local), *python_internals.local_arguments(local))
-    return then(_rebuild.thread_local, arguments, _rebuild.ignore, converter.best_effort(steps))
+    return then(_rebuild.thread_local, arguments, _rebuild.ignore, converter.add_optional(steps))
 
 
 def _context_variable(variable: contextvars.ContextVar[Any], converter: Converter) -> Reduction:
@@ -53,11 +53,11 @@ def _context_variable(variable: contextvars.ContextVar[Any], converter: Converte
     converter.note("thread-local", variable)
     steps = [Call(variable.set, variable.get(), label=".get()")] if variable in contextvars.copy_context() else []
     if (name := converter.receiver.global_name(variable)) is not None:
-        return then(_rebuild.imported_global, name, _rebuild.ignore, converter.best_effort(steps))
+        return then(_rebuild.imported_global, name, _rebuild.ignore, converter.add_optional(steps))
     options = {}
     with contextlib.suppress(LookupError):
         options["default"] = contextvars.Context().run(variable.get)
-    return then(_new_variable, (variable.name, options), _rebuild.ignore, converter.best_effort(steps))
+    return then(_new_variable, (variable.name, options), _rebuild.ignore, converter.add_optional(steps))
 
 
 def _new_variable(name: str, options: dict[str, Any]) -> contextvars.ContextVar[Any]:

@@ -40,8 +40,10 @@ def _script_module(module: Any, converter: Converter) -> Reduction:
         converter.once((_script_module, id(inner)), functools.partial(tuple, (getattr, module, name)))
         steps.append(Call(_rebuild.set_script_child, module, name, labelled(f".{name}", (inner, child))))
     attributes = torch_internals.python_attributes(module).items()
-    extras = [Call(_rebuild.add_script_attribute, module, name, value, label=f".{name}") for name, value in attributes]
-    return then(make, tuple(args), _rebuild.ignore, steps + converter.best_effort(extras))
+    optional = [
+        Call(_rebuild.add_script_attribute, module, name, value, label=f".{name}") for name, value in attributes
+    ]
+    return then(make, tuple(args), _rebuild.ignore, steps + converter.add_optional(optional))
 
 
 def _script_function(function: Any, converter: Converter) -> Reduction:
