@@ -3,10 +3,12 @@
     python examples/char_lm.py [TEXT_FILE]      # by default, the help topics that ship with Python
     python examples/char_lm.py --torch          # the same launch through torch's spawn, which fails
 
-The training function is local, and the loader and the schedule hold lambdas.
+The training function is local, and the loader and the schedule hold lambdas. The rate, the seed and the log are set in
+main(), and reach the ranks and their workers with no option.
 """
 
 import argparse
+import logging
 import pydoc_data.topics
 from pathlib import Path
 
@@ -17,12 +19,16 @@ from torch.utils.data import DataLoader, DistributedSampler
 import spawnsafe
 
 RANKS, CONTEXT, BATCH = 2, 8, 128
+CONFIG = {"rate": 1e-3}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a character-level language model on 2 ranks.")
     parser.add_argument("text", nargs="?", type=Path, help="a UTF-8 text file")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--rate", type=float, default=5e-3)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--log", type=Path, help="a file for each rank's losses")
     parser.add_argument("--torch", action="store_true", help="launch with torch's own spawn")
     options = parser.parse_args()
     try:
@@ -31,6 +37,10 @@ def main() -> None:
         parser.error(f"can't read {options.text}: {error}")
     if len(text) < CONTEXT + RANKS or options.steps < 1:
         parser.error(f"training needs at least {CONTEXT + RANKS} characters and one step")
+    CONFIG["rate"] = options.rate
+    torch.manual_seed(options.seed)
+    if options.log:
+        logging.basicConfig(filename=options.log, filemode="w", level=logging.INFO, format="%(message)s")
 
     alphabet = {character: index for index, character in enumerate(sorted(set(text)))}
     tokens = torch.tensor([alphabet[character] for character in text])
@@ -41,7 +51,7 @@ def main() -> None:
 
     def train(rank: int) -> None:
         model = nn.parallel.DistributedDataParallel(build_model(len(alphabet)).to(device))
-        optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=CONFIG["rate"])
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / options.steps)
         starts = torch.randint(len(tokens) - CONTEXT, (RANKS * BATCH * options.steps,)).tolist()
         loader = DataLoader(
@@ -59,6 +69,7 @@ def main() -> None:
             optimizer.step()
             schedule.step()
             losses[rank, step] = loss.item()
+            logging.info("rank %d step %d loss %.6f", rank, step, loss.item())
             if rank == 0 and step % 50 == 0:
                 print(f"step {step:4}  loss {loss.item():.2f}", flush=True)
         final_weights[rank] = nn.utils.parameters_to_vector(model.parameters()).detach()

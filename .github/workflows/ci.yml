@@ -22,7 +22,7 @@ env:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - name: Free disk space
         run: xargs sudo rm -rf <<<"$UNUSED_TOOLCHAINS"
@@ -34,6 +34,7 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2 # for Python under Wine
       - run: bash .ci/run
+      - run: scripts/test-all
 
   tests:
     runs-on: ubuntu-24.04
