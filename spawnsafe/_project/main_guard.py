@@ -22,8 +22,8 @@ _CONDITIONAL = (ast.If, ast.IfExp, ast.While, ast.Match, ast.BoolOp)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # Names and strings that are of use only to code which asks whether it runs in a child.
 _ONLY_IDENTITY = frozenset({"current_process", "parent_process", "MainProcess", "__main__", "__mp_main__"})
-# Any way for code to tell that it runs in a child goes through one of these.
-_IDENTITY = _ONLY_IDENTITY | {"__name__", "__spec__", "environ", "getenv", "getpid", "getppid", "modules"}
+# A file that tells by itself whether it runs in a child does so through one of these.
+_IDENTITY = _ONLY_IDENTITY | {"__spec__", "environ", "getenv", "getpid", "getppid"}
 
 
 class Guard(enum.Enum):
@@ -118,13 +118,26 @@ def _may_hold_back(frame: FrameInfo, tree: ast.Module | None) -> bool:
             *sys.stdlib_module_names,
         )
         return not is_ours and not _ONLY_IDENTITY.isdisjoint(names_in(frame.code))
-    for node in _enclosing(tree, frame.line):
-        if isinstance(node, _CONDITIONAL) or (isinstance(node, ast.Name) and node.id == "__name__"):
-            return True
-        if isinstance(node, _FUNCTIONS):  # noqa: SIM102
-            if any(isinstance(part, ast.Return) and part.lineno < frame.line for part in ast.walk(node)):
-                return True
-    return False
+    knows_itself = bool(_words(tree) & _IDENTITY)
+    return any(knows_itself or _asks_elsewhere(test, tree) for test in _deciding_tests(tree, frame.line))
+
+
+def _deciding_tests(tree: ast.Module, line: int) -> Iterator[ast.AST]:
+    """Yield the tests that decide whether a line is reached: those around it, and those of earlier returns."""
+    for node in _enclosing(tree, line):
+        if isinstance(node, _CONDITIONAL):
+            yield getattr(node, "test", None) or getattr(node, "subject", node)
+        elif isinstance(node, ast.Name) and node.id == "__name__":  # the line passes it to what launches
+            yield ast.Call(node, [], [])
+        elif isinstance(node, _FUNCTIONS):
+            earlier = (part for part in ast.walk(node) if isinstance(part, ast.If) and part.lineno < line)
+            yield from (part.test for part in earlier if any(isinstance(each, ast.Return) for each in ast.walk(part)))
+
+
+def _asks_elsewhere(test: ast.AST, tree: ast.Module) -> bool:
+    """Whether a test calls something or reads an imported name, either of which may know which process this is."""
+    imported = {node.asname or node.name.partition(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    return any(isinstance(node, ast.Call) or getattr(node, "id", None) in imported for node in ast.walk(test))
 
 
 def _project_source(namespace: dict[str, Any]) -> ast.Module | None:

@@ -17,7 +17,7 @@ from spawnsafe._project.bytecode import attribute_uses
 from spawnsafe._project.origin import is_project
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._upstream import mp_internals
-from spawnsafe._upstream.python_internals import global_uses
+from spawnsafe._upstream.python_internals import closure_cells, global_uses
 
 # How many objects to look through in one value, and how many items of a container that has more than that.
 _SEARCH_LIMIT, _SAMPLE = 2000, 20
@@ -26,6 +26,8 @@ _DYNAMIC_LOOKUPS = frozenset({"getattr", "getmembers", "exec"})
 # Special methods that code which only has an instance does not usually run.
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__"})
 _FOR_THE_SENDER = frozenset({"__del__", "__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__"})
+# A logger leads to all others, and a descriptor back to its class.
+_DEAD_ENDS = (logging.Logger, types.GetSetDescriptorType, types.MemberDescriptorType)
 GlobalKey = tuple[int, str]  # the id of a module's globals, and a name
 
 
@@ -167,7 +169,9 @@ class ReachableCode:
         cls = type(obj)
         if cls is types.FunctionType:
             self.modules.add(str(obj.__globals__.get("__name__")))
-            return [*(obj.__closure__ or ()), obj.__defaults__, obj.__kwdefaults__, vars(obj)]
+            # The cell that `super()` reads holds the method's class, which does not make that class called.
+            cells = [cell for name, cell in closure_cells(obj).items() if name != "__class__"]
+            return [*cells, obj.__defaults__, obj.__kwdefaults__, vars(obj)]
         if issubclass(cls, type):
             return list(self._members(obj, is_called=True))
         if namespace := namespace_of(obj):
@@ -175,7 +179,7 @@ class ReachableCode:
             if self._is_project(namespace):
                 self._module_objects[id(namespace)] = namespace
             return []
-        if issubclass(cls, logging.Logger) or (cls is dict and "__builtins__" in obj):  # these lead everywhere
+        if issubclass(cls, _DEAD_ENDS) or (cls is dict and "__builtins__" in obj):
             return []
         if cls in (list, tuple, dict) and len(obj) > _SEARCH_LIMIT:
             return list(itertools.islice(obj.values() if cls is dict else obj, _SAMPLE))
