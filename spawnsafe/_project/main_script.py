@@ -9,9 +9,10 @@ import os
 import sys
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from spawnsafe._project import main_guard
 from spawnsafe._project.main_guard import Guard
@@ -107,6 +108,14 @@ def current() -> Script | None:
     _as_run[path] = source
     script = _read_script(path, module, tree, frames[0].line if frames else 0)
     return dataclasses.replace(script, guard=main_guard.judge(tree, frames))
+
+
+def setters_in(namespace: Mapping[str, Any]) -> dict[str, set[str]]:
+    """Return the functions that assign each global of any module, other than those that its import calls."""
+    try:
+        return _read_script("", None, main_guard.parse(Path(namespace["__file__"]).read_bytes()), 0).setters
+    except (KeyError, TypeError, OSError, SyntaxError, ValueError):
+        return {}
 
 
 @functools.lru_cache(maxsize=1)

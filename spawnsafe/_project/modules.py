@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+from collections.abc import Container
 from typing import Any
 
 from spawnsafe._base.inspection import instance_dict, names_in, namespace_of
@@ -48,13 +49,16 @@ class Project:
             value = vars(value).get("__wrapped__")
         return type(value) is types.FunctionType and is_project(value.__globals__, self.packages)
 
-    def assigned_names(self) -> set[str]:
-        """Return the names that the project may assign other than while its modules are imported."""
+    def assigned_names(self, except_by: Container[str] = ()) -> set[str]:
+        """Return the names that the project may assign after its import, other than in the named functions."""
         names = set(script.under_guard) if (script := main_script.current()) else set()
-        for name in self.modules:
-            if (code := module_code(name)) is not None:
-                names |= python_internals.global_uses(code).written | attribute_uses(code).written
-                names.update(*self.modules.values() if "setattr" in names_in(code) else ())
+        for module, namespace in self.modules.items():
+            if (code := module_code(module)) is None:
+                continue
+            names |= attribute_uses(code).written
+            names.update(*self.modules.values() if "setattr" in names_in(code) else ())
+            setters = main_script.setters_in(namespace) if python_internals.global_uses(code).written else {}
+            names.update(name for name, functions in setters.items() if any(f not in except_by for f in functions))
         return names
 
 

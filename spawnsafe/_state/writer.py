@@ -34,6 +34,7 @@ from spawnsafe._state.discovery import Discovery, Step, is_simple, state_of_clas
 from spawnsafe._state.libraries import Libraries, Patch
 from spawnsafe._state.usage import Usage
 from spawnsafe._upstream import torch_internals
+from spawnsafe._upstream.python_internals import global_uses
 
 # A global that no known code reads is sent only up to this many bytes.
 _UNREAD_LIMIT = 1 << 18
@@ -203,6 +204,8 @@ class StateWriter:
             call = Call(
                 unsent.keep_or_fill, value, digest(value), items if isinstance(value, dict) else [*items.values()]
             )
+        elif kind != "unread" and self._is_made_on_first_use(step.place):
+            return
         elif _is_script_global(step) and not (script and script.binds(step.place[2])):
             if not step.is_read:
                 return
@@ -218,7 +221,14 @@ class StateWriter:
 
     @functools.cached_property
     def _assigned_names(self) -> set[str]:
-        return self._state.project.assigned_names()
+        """The names whose values may not be those that the child's own code would give them."""
+        reached = {function.__code__.co_name for function in self._state.usage.code.functions}
+        return self._state.project.assigned_names(except_by=reached)
+
+    def _is_made_on_first_use(self, place: fields.Place) -> bool:
+        """Whether only code that the child runs assigns a global, so that the child can make its own."""
+        written = (global_uses(function.__code__).written for function in self._state.usage.code.functions)
+        return any(place[2] in names for names in written) and place[2] not in self._assigned_names
 
     def _made_a_class(self) -> bool:
         return any(issubclass(note.subject, type) for note in self._payload.notes if note.kind == "by-value")

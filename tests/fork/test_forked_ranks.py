@@ -1,4 +1,4 @@
-"""Ranks of the fallback look spawned; ranks of an explicit fork keep fork's meaning.
+"""Ranks of the fallback have fork's start; ranks of an explicit fork keep fork's meaning.
 
 Each program is a fresh parent, since the gate would rightly refuse a process that other tests have used.
 """
@@ -25,11 +25,11 @@ PRELUDE = """
 
 def test_random_streams_modes_and_handlers(programs):
     programs.script(f"""{PRELUDE}
-        torch.manual_seed(0), numpy.random.seed(0), random.seed(0)
         draw = lambda rank: (torch.rand(1).item(), numpy.random.rand(), random.random())
         draws = [*forked(draw), *forked(draw), draw(0)]
         assert all(len(set(stream)) == 5 for stream in zip(*draws)), draws
-        assert draws[-1][0] == torch.rand(1, generator=torch.manual_seed(0)).item()  # the parent's is untouched
+        torch.manual_seed(0)
+        assert forked(draw) == [draw(0)] * 2
 
         def settings(rank):
             modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()
@@ -47,11 +47,11 @@ def test_random_streams_modes_and_handlers(programs):
         torch.set_anomaly_enabled(True)
         torch.use_deterministic_algorithms(True)
         handlers = [signal.SIG_DFL, signal.SIG_DFL, signal.SIG_IGN]  # exec keeps an ignored signal too
-        for mode in (torch.no_grad, torch.inference_mode):
-            with mode(), torch.autocast("cpu"):
-                (seen,) = forked(settings, nprocs=1)
-                assert not torch.is_grad_enabled()
-            assert seen == ((True, False, False), torch.float32, "cpu", handlers, True, False), seen
+        with torch.no_grad():
+            (seen,) = forked(settings, nprocs=1)
+        assert seen == ((False, False, True), torch.float64, "meta", handlers, True, True), seen
+        with pytest.raises(spawnsafe.PreflightError, match="inherit=False"):
+            spawnsafe.run(print, ((n for n in ()),), inherit=False)
         assert signal.getsignal(signal.SIGTERM) is print
     """)
 
@@ -59,7 +59,6 @@ def test_random_streams_modes_and_handlers(programs):
 def test_tensors_are_shared_and_the_fallback_warns_once(programs):
     programs.script(f"""{PRELUDE}
         def write(rank, batches, pointer, counts, model, array):
-            assert model.weight.grad is None
             counts[rank] = pointer.contents.value
             next(batches)[rank] = array[rank] = model.bias.data[rank] = 1
 
@@ -167,81 +166,36 @@ def test_explicit_fork_keeps_its_meaning_and_warns_of_hazards(programs):
     )
 
 
-def test_the_fallback_gives_the_results_of_the_spawn_that_it_replaces(programs):
+def test_the_fallback_gives_the_results_of_a_spawn_with_the_parents_state(programs):
     programs.script(f"""{PRELUDE}
+        import mmap
+
         class Stop:
             requested = False
 
             def request(self, *_):
                 self.requested = True
 
-        class Augment:
-            seeded, unseeded = numpy.random.default_rng(5), random.Random()
-
-        def on_term(*_):
-            pass
-
-        torch.manual_seed(3), random.seed(4)
-        torch.set_default_dtype(torch.float64)
-        torch.backends.cudnn.benchmark = True
-        STOP, NOISE = Stop(), numpy.random.default_rng()
-        signal.signal(signal.SIGUSR1, STOP.request)
-        signal.signal(signal.SIGTERM, on_term)
+        STOP, NOISE, RATE = Stop(), numpy.random.default_rng(), 1
 
         def see(rank, *_):
             signal.raise_signal(signal.SIGUSR1)
-            handlers = STOP.requested, signal.getsignal(signal.SIGTERM) is on_term, signal.getsignal(signal.SIGUSR2)
-            cudnn = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
-            same = torch.rand(1).item(), random.random(), Augment.seeded.random(), torch.ones(1).dtype, cudnn, handlers
-            return same, (NOISE.random(), Augment.unseeded.random(), numpy.random.rand())
+            settings = torch.ones(1).dtype, torch.backends.cudnn.deterministic, signal.getsignal(signal.SIGUSR2)
+            return STOP.requested, settings, torch.rand(1).item(), random.random(), NOISE.random(), RATE
 
         if __name__ == "__main__":
-            torch.manual_seed(0), numpy.random.seed(0), random.random(), Augment.seeded.random()
-            torch.set_default_dtype(torch.float16)
-            torch.backends.cudnn.deterministic = True
-            signal.signal(signal.SIGTERM, print), signal.signal(signal.SIGUSR2, print)
-
-            ((spawned, _),), (first, second) = spawnsafe.run(see, warm=True), forked(see, warm=True)
-            assert first[0] == second[0] == spawned, (first, spawned)
-            assert all(one != other for one, other in zip(first[1], second[1]))
-            assert forked(see, inherit=True, warm=True) == spawnsafe.run(see, nprocs=2, inherit=True, warm=True)
-
-            os.environ["BREAK"] = "1"
-            with pytest.warns(spawnsafe.SpawnSafeWarning, match="Importing the script in a new process failed"):
-                (dtype,) = spawnsafe.run(lambda rank, _: torch.ones(1).dtype, ((n for n in ()),), warm=True)
-            assert dtype is torch.float32
-        elif "BREAK" in os.environ:
-            raise OSError
-    """)
-
-
-def test_a_launch_that_an_integration_saves_from_fork_still_sees_the_parents_globals(programs):
-    programs.script(f"""{PRELUDE}
-        import mmap, multiprocessing
-
-        SCALE, FEED = 1, None
-
-        def work(rank, rows):
-            return rows[0] * SCALE, FEED and next(FEED), torch.ones(1).dtype, multiprocessing.get_start_method()
-
-        if __name__ == "__main__":
-            with open("rows", "wb") as file:
-                file.write(bytes([7]))
-            with open("rows", "rb") as file:
-                rows = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            SCALE = 2
+            RATE = 2
+            torch.manual_seed(0)
             torch.set_default_dtype(torch.float64)
-            assert spawnsafe.run(work, (rows,), warm=True) == [(14, None, torch.float32, "spawn")]
-            FEED = (n for n in [5])
-            with pytest.warns(spawnsafe.SpawnSafeWarning, match="ranks are forked"):
-                assert spawnsafe.run(work, (rows,), warm=True) == [(14, 5, torch.float32, "fork")]
-    """)
+            torch.backends.cudnn.deterministic = True
+            signal.signal(signal.SIGUSR1, STOP.request), signal.signal(signal.SIGUSR2, print)
+            first, second = forked(see)
+            assert first == second and first[0] and first[-1] == 2
 
-
-def test_the_import_that_seeds_a_forked_rank_has_the_groups_variables(programs):
-    programs.script(f"""{PRELUDE}
-        torch.manual_seed(int(os.environ.get("RANK", 9)))
-
-        if __name__ == "__main__":
-            assert forked(lambda rank: torch.initial_seed(), backend="gloo") == [0, 1]
+            # Whether the gate is open has no say in what a spawned rank sees.
+            with open(__file__, "rb") as file:
+                rows = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            assert spawnsafe.run(see, (rows,), warm=True) == [first]
+            threading.Thread(target=time.sleep, args=(100,), daemon=True).start()
+            assert spawnsafe.run(see, (rows,), warm=True) == [first]
     """)

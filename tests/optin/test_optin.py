@@ -237,3 +237,28 @@ def test_without_torch_xla_the_error_names_the_extra(monkeypatch, launcher):
     monkeypatch.setitem(sys.modules, "torch_xla", None)
     with pytest.raises(ModuleNotFoundError, match=r"spawnsafe\[tpu\].*spawnsafe\[xla\]"):
         launcher(print)
+
+
+def test_the_workers_switch_moves_only_loaders_without_a_context(programs):
+    programs.write(
+        "main.py",
+        """
+        import multiprocessing, threading, spawnsafe
+        from torch.utils.data import DataLoader
+
+        threading.only_in_a_fork = True if __name__ == "__main__" else None
+
+        def is_forked(**options):
+            return next(iter(DataLoader([0], num_workers=1, collate_fn=lambda _: threading.only_in_a_fork, **options)))
+
+        if __name__ == "__main__":
+            assert not is_forked() and DataLoader([0]).multiprocessing_context is None
+            if "fork" in multiprocessing.get_all_start_methods():
+                assert is_forked(multiprocessing_context="fork")
+            spawnsafe.uninstall()
+            assert DataLoader([0], num_workers=1).multiprocessing_context is None
+            spawnsafe.install(workers=True)
+            assert not is_forked()
+        """,
+    )
+    programs.python("-m", "spawnsafe", "run", "--workers", "main.py").succeeded()

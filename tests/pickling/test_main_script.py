@@ -158,7 +158,7 @@ def test_what_works_under_torch_means_the_same(programs):
     """)
 
 
-def test_what_an_import_binds_indirectly_is_not_sent(programs):
+def test_what_an_import_binds_indirectly_and_cannot_travel_is_kept(programs):
     programs.write("settings.py", "FEED = (x for x in [1])")
     script = """
         import sqlite3, spawnsafe
@@ -177,7 +177,27 @@ def test_what_an_import_binds_indirectly_is_not_sent(programs):
             late = 2
             assert spawnsafe.run(work, warm=True) == [(1, 0, 2)]
     """
-    assert "SpawnSafeWarning" not in programs.script(script).err
+    programs.script(script)
+
+
+def test_a_handle_that_is_made_on_first_use_is_made_again_and_one_from_main_is_not(programs):
+    programs.script("""
+        import sqlite3, pytest, spawnsafe
+
+        LAZY, CHOSEN = None, sqlite3.connect(":memory:")
+
+        def lazy():
+            global LAZY
+            LAZY = LAZY or sqlite3.connect(":memory:")
+            return LAZY
+
+        if __name__ == "__main__":
+            lazy()
+            CHOSEN = sqlite3.connect("labels.db")
+            assert spawnsafe.run(lambda rank: lazy().total_changes, warm=True) == [0]
+            with pytest.raises(Exception, match=r"(?s)could not be sent to it.*__main__.CHOSEN"):
+                spawnsafe.run(lambda rank: CHOSEN.total_changes, warm=True)
+    """)
 
 
 def test_guards_that_only_running_can_tell(programs):
@@ -204,7 +224,8 @@ def test_guards_that_only_running_can_tell(programs):
         IS_MAIN = __name__ == "__main__"
         if IS_MAIN:
             late = 5
-            assert spawnsafe.run(lambda rank: work(rank) or late, warm=True) == [5]
+            spawnsafe.spawn(work, warm=True)
+            assert spawnsafe.run(lambda rank: (late, IMPORTED_BY), warm=True) == [(5, os.getpid())]
     """)
 
 

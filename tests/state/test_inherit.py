@@ -196,7 +196,7 @@ def test_an_installed_package_is_inherited_through_its_plug_in_or_by_name(progra
     assert programs.python("-m", "spawnsafe", "run", "main.py", env=env).out == "0 0 0\n"
 
 
-def test_workers_have_random_streams_of_their_own(programs):
+def test_workers_continue_the_random_streams_that_forked_ones_do(programs):
     programs.script(
         """
         import multiprocessing, random, numpy
@@ -213,8 +213,9 @@ def test_workers_have_random_streams_of_their_own(programs):
             queue = context.SimpleQueue()
             for _ in range(2):
                 context.Process(target=draw, args=(queue,)).start()
-            names, *streams = zip(queue.get(), queue.get())
-            assert names == ("set", "set") and all(first != second for first, second in streams), streams
+            names, renewed, *streams = zip(queue.get(), queue.get())
+            assert names == ("set", "set") and renewed[0] != renewed[1]
+            assert streams == [(numpy.random.rand(),) * 2, (GENERATOR.random(),) * 2]
         """,
         env={"SPAWNSAFE": "1", "SPAWNSAFE_INHERIT": "1"},
     )
@@ -258,4 +259,41 @@ def test_a_module_of_the_project_may_have_a_supported_librarys_name(programs):
             assert child.exitcode == 2
         """,
         env={"SPAWNSAFE": "1", "SPAWNSAFE_INHERIT": "1", "PYTHONWARNINGS": "error"},
+    )
+
+
+def test_check_leaves_a_log_file_as_it_is(tmp_path):
+    fcntl, logger = pytest.importorskip("fcntl"), logging.getLogger("checked")
+    logger.addHandler(handler := logging.FileHandler(tmp_path / "job.log", "w"))
+    try:
+        assert spawnsafe.check(print, inherit=True, load=False)
+        assert not fcntl.fcntl(handler.stream, fcntl.F_GETFL) & os.O_APPEND
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+
+
+def test_only_globals_that_code_loads_travel_and_an_edited_file_is_refused(programs):
+    programs.script(
+        """
+        import pathlib, numpy, pytest, spawnsafe
+
+        class Job:
+            model = None
+
+            def __call__(self, rank):
+                return self.model
+
+        if __name__ == "__main__":
+            model, other = numpy.zeros(1 << 20), numpy.zeros(1 << 20)
+            assert spawnsafe.check(Job(), inherit=True, load=False).copied_bytes < 1 << 20
+
+            pathlib.Path("augment.py").write_text("def shift(rank):\\n    return 1")
+            import augment
+
+            pathlib.Path("augment.py").write_text("def shift(rank):\\n    return 1000")
+            with pytest.raises(spawnsafe.PreflightError, match="augment.py"):
+                spawnsafe.run(augment.shift, inherit=True, fork="never")
+        """,
+        env={"PYTHONDONTWRITEBYTECODE": "1"},
     )

@@ -1,4 +1,4 @@
-"""Without `inherit` nothing changes, and the user still learns of the state that stays behind."""
+"""With torch's start, the user learns of the state that stays behind."""
 
 import json
 
@@ -58,19 +58,17 @@ def test_check_and_a_failed_rank_name_what_the_parent_has_changed(programs):
         import spawnsafe
 
         spawnsafe.spawn(work, (False,), warm=True)
-        assert not [name for name in sys.modules if name.startswith("spawnsafe._state")]
-        assert notes() == []
+        (start,) = notes()
+        assert "torch's start" in start
         change()
         report = spawnsafe.check(work, (False,))
-        quick = spawnsafe.check(work, (False,), load=False)
         inheriting = spawnsafe.check(work, (False,), load=False, inherit=True)
         assert report.ok and inheriting.ok and not inheriting.left_behind
-        print(json.dumps([report.to_dict(), str(report), quick.to_dict(), notes()]))
+        print(json.dumps([report.to_dict(), str(report), notes()]))
     """)
-    report, text, quick, (note,) = json.loads(outcome.out)
+    report, text, (_, note) = json.loads(outcome.out)
     assert {finding["path"] for finding in report["left_behind"]} == CHANGED
-    assert {"settings.BATCH", "__main__.EPOCHS"} <= {finding["path"] for finding in quick["left_behind"]} <= CHANGED
-    assert "settings.RATE" in text and "inherit=True" in text
+    assert "settings.RATE" in text and "inherit=True" in text and "torch's start" in text
     assert "settings.RATE" in note and "and 2 more" in note and "SPAWNSAFE_INHERIT=1" in note
     assert "hunter2" not in outcome.out and "SpawnSafeWarning" not in outcome.err
 
@@ -90,20 +88,19 @@ def test_the_check_command_takes_inherit(programs):
     assert [finding["path"] for finding in report["left_behind"]] == ["settings.CACHE['batches']"]
 
 
-def test_a_launch_warns_of_lost_settings_if_the_script_is_not_imported_again(programs):
-    programs.script("""
-        import warnings, torch, spawnsafe
+def test_a_changed_global_that_ranks_read_is_named_once_unless_inherit_is_set(programs):
+    programs.write("settings.py", SETTINGS)
+    outcome = programs.script("""
+        import sys, settings, spawnsafe
 
-        def launch(**options):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", spawnsafe.SpawnSafeWarning)
-                (dtype,) = spawnsafe.run(lambda rank: torch.get_default_dtype(), warm=True, **options)
-            return dtype, [finding.path for warning in caught for finding in warning.message.report.warnings]
+        def read(rank):
+            return settings.RATE, settings.UNCHANGED, settings.Defaults.width, settings.STARTED > 0
 
-        assert launch() == (torch.float32, [])
-        torch.manual_seed(0)
-        torch.set_default_dtype(torch.float64)
-        assert launch() == (torch.float32, ["torch.set_default_dtype", "torch.manual_seed"])
-        assert launch(inherit=False) == (torch.float32, [])
-        assert launch(inherit=True) == (torch.float64, [])
+        if __name__ == "__main__":
+            settings.RATE, settings.BATCH, settings.Defaults.width = 0.5, 16, 64
+            assert spawnsafe.run(read, nprocs=2, warm=True) == [(0.1, 1, 8, True)] * 2
+            assert spawnsafe.run(read, warm=True, inherit=False) == [(0.1, 1, 8, True)]
+            assert spawnsafe.run(read, warm=True, inherit=True) == [(0.5, 1, 64, True)]
     """)
+    assert outcome.err.count("settings.RATE") == outcome.err.count("settings.Defaults.width") == 1
+    assert not [name for name in ("BATCH", "UNCHANGED", "STARTED") if name in outcome.err]

@@ -30,7 +30,7 @@ def test_the_fallback_forks_when_it_is_safe_and_only_then(ordinals, programs):
                 with pytest.warns(spawnsafe.SpawnSafeWarning, match=r"(?s)forked.*args\\[0\\] \\(generator"):
                     results = spawnsafe.xla.run(train, args, start_method=start_method)
                 assert list(results) == ordinals and written.tolist() == [o + 1 for o in ordinals]
-                assert all(n == 5 and seed != 1 for n, seed in results.values())
+                assert all(n == 5 and seed == 1 for n, seed in results.values())
 
             # The first pool has to be gone, threads and all, before the gate is asked.
             if "TEST_CHIPS" in os.environ:
@@ -48,7 +48,7 @@ def test_the_fallback_forks_when_it_is_safe_and_only_then(ordinals, programs):
     """)
 
 
-def test_the_script_is_imported_once_for_each_process_and_its_seed_holds(two_chips, programs):
+def test_forked_ranks_have_the_parents_seed_and_import_nothing(two_chips, programs):
     outcome = programs.script("""
         import multiprocessing, os, threading
         import chips, psutil, spawnsafe, torch
@@ -63,7 +63,7 @@ def test_the_script_is_imported_once_for_each_process_and_its_seed_holds(two_chi
         if __name__ == "__main__":
             torch.manual_seed(1)
             args = ((n for n in range(3)), multiprocessing.get_context("spawn").Barrier(2))
-            assert spawnsafe.xla.run(train, args) == {0: 7, 1: 7}
+            assert spawnsafe.xla.run(train, args) == {0: 1, 1: 1}
 
             # Counting has no upper limit, and it leaves nothing that the fork would inherit.
             from spawnsafe._parent.xla_supervisor import count_processes
@@ -74,4 +74,4 @@ def test_the_script_is_imported_once_for_each_process_and_its_seed_holds(two_chi
             assert count_processes() == 32
             assert (this.children(), threading.enumerate()) == (children, threads) and this.num_fds() <= descriptors
     """)
-    assert outcome.out.count("imported") == 1 + len(two_chips)
+    assert outcome.out.count("imported") == 1
