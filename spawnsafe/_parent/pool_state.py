@@ -24,24 +24,26 @@ from spawnsafe._report.report import warn
 from spawnsafe._upstream import mp_internals
 
 
-def offer(receiver: ReceiverImports, options: Options) -> None:
-    """Let the tasks for a worker with torch's start ask for the state. It is packed when the first one does."""
-    receiver.state_step = functools.cache(functools.partial(_pack, weakref.ref(receiver), options))
+class Offer:
+    """Gives the step with which a task asks for the state. That is packed once for the whole pool."""
 
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._step: Call | None = None
 
-def _pack(reference: weakref.ref[ReceiverImports], options: Options) -> Call:
-    receiver: Any = reference()
-    packer, payload, report = preflight.prepare_state_alone(ReceiverImports(receiver.script), options)
-    if not report.ok:
-        raise findings.refusal(report)
-    warn(report)
-    assert packer.state is not None
-    receiver.inherited = packer.receiver.inherited
-    state = packer.state.before_import(is_trial=False), (file := PayloadFile(payload, 1, "spawn"))
-    address, withdraw = mp_internals.serve_repeatedly(functools.partial(_send, state))
-    weakref.finalize(receiver, withdraw)
-    weakref.finalize(receiver, file.close)
-    return Call(late_state.take, address)
+    def __call__(self, receiver: ReceiverImports) -> Call:
+        if self._step is None:
+            packer, payload, report = preflight.prepare_state_alone(ReceiverImports(receiver.script), self._options)
+            if not report.ok or packer.state is None:
+                raise findings.refusal(report)
+            warn(report)
+            state = packer.state.before_import(is_trial=False), (file := PayloadFile(payload, 1, "spawn"))
+            address, withdraw = mp_internals.serve_repeatedly(functools.partial(_send, state))
+            weakref.finalize(self, withdraw)
+            weakref.finalize(self, file.close)
+            self._step, self._inherited = Call(late_state.take, address), packer.receiver.inherited
+        receiver.inherited = self._inherited
+        return self._step
 
 
 def _send(state: object, link: Any, pid: int) -> None:

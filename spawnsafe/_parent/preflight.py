@@ -108,7 +108,8 @@ def _as_torch_would(packer: Packer, request: Request) -> Prepared:
 
 def _last_steps(request: Request, payload: Payload) -> list[Call]:
     reads = manifest.of_reads(payload.converter.reachable)
-    return [*request.last_steps, *[Call(manifest.warn_of_stale_reads, reads, request.is_first)] * bool(reads.checksums)]
+    is_worth_saying = bool(reads.checksums) and (bool(request.nprocs) or not payload.converter.receiver.has_earlier)
+    return [*request.last_steps, *[Call(manifest.warn_of_stale_reads, reads, request.is_first)] * is_worth_saying]
 
 
 def _with_parents_state(packer: Packer, request: Request) -> Prepared:

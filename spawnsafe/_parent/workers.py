@@ -167,7 +167,8 @@ def _prepare(process: Any, options: Options) -> preflight.Prepared:
     )
     prepared = script_trial.prepare(request)
     if is_pools and options.inherit.on is None and not prepared.packer.start.has_parents_state:
-        pool_state.offer(prepared.packer.receiver, options)
+        receiver = prepared.packer.receiver
+        receiver.state_step = receiver.state_step or pool_state.Offer(options)
     return prepared
 
 

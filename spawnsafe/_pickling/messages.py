@@ -159,7 +159,7 @@ def _with_what_the_task_lacks(stream: io.BytesIO, pickler: _MessagePickler, impo
     """Finish a task's pickle. If torch's start could not have run it, the worker first takes the parent's state."""
     missing = _missing_globals(pickler, imports)
     is_converted = pickler.converter is not None and bool(pickler.converter.notes)
-    take_state = imports.state_step() if imports.state_step and (missing or is_converted) else None
+    take_state = imports.state_step(imports) if imports.state_step and (missing or is_converted) else None
     _append_guarded_globals(stream, [name for name in missing if name not in (imports.inherited or ())], imports)
     if take_state is None:
         return stream.getbuffer()
@@ -173,7 +173,7 @@ def for_another_pickler(task: Any, writer: Any) -> Any:
         return task
     (reachable := ReachableCode()).add(task)
     lacks_globals = any(inferred.missing_globals(reachable, imports.script))
-    return Call(_rebuild.last, imports.state_step(), task) if lacks_globals else task
+    return Call(_rebuild.last, imports.state_step(imports), task) if lacks_globals else task
 
 
 def _append_guarded_globals(stream: io.BytesIO, names: list[str], imports: ReceiverImports) -> None:

@@ -32,7 +32,8 @@ class ReceiverImports:
         # The script's globals that `inherit` has brought, which a task need not bring again.
         self.inherited: frozenset[str] | None = None
         # For a pool's worker with torch's start: gives the step that makes it fetch the parent's state.
-        self.state_step: Callable[[], Any] | None = None
+        self.state_step: Callable[[ReceiverImports], Any] | None = None
+        self.has_earlier = False  # whether another child already reads the same queue
         # For a pool's tasks: the globals that the receiver lacks, by the ids of the code that reads them.
         self.missing_globals: dict[tuple[int, ...], tuple[list[str], object]] = {}
 
@@ -43,6 +44,8 @@ class ReceiverImports:
 
     def reads_beside(self, earlier: ReceiverImports | None) -> None:
         """Allow for an earlier reader of the same queue, which lacks the globals that were defined after its start."""
+        if earlier is not None and earlier is not self:
+            self.has_earlier, self.state_step = True, earlier.state_step
         if self.inherited and earlier is not None and earlier.inherited is not None:
             self.inherited &= earlier.inherited
 

@@ -11,6 +11,7 @@ import pytest
 pytestmark = pytest.mark.linux
 PROGRAMS = Path(__file__).with_name("programs")
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py") if path.stem.startswith(("ranks_", "workers_", "stock_")))
+WRITTEN_FOR_SPAWN = {"ranks_that_set_themselves_up"}
 
 
 def run(programs, name, tool):
@@ -25,6 +26,7 @@ def run(programs, name, tool):
 def test_spawnsafe_agrees_with_the_reference(programs, name):
     # `get_context()` means fork, whatever stock spawn does.
     reference = None if name.startswith("workers_") else run(programs, name, "spawn")
+    assert (reference is not None and not reference.code) == (name in WRITTEN_FOR_SPAWN)
     if reference is None or reference.code:
         reference = run(programs, name, "fork").succeeded()
     assert reference.out.count("\n") > 1

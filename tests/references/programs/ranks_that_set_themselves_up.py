@@ -1,7 +1,6 @@
 """Written for spawn. It has objects that spawnsafe treats in its own way, but that torch can send."""
 
 import logging
-import weakref
 
 import numpy
 import options
@@ -36,5 +35,5 @@ if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
     summary, weight, table = "done", torch.zeros(2), numpy.memmap("table", numpy.int8, "w+", shape=2)
     weight.note = "an attribute"
-    tools.launch(Job(), weight, table, Stopped("why"), weakref.WeakSet())
+    tools.launch(Job(), weight, table, Stopped("why"))
     print(weight.tolist(), table.tolist())
