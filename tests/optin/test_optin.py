@@ -68,7 +68,7 @@ def test_an_unchanged_program_gets_every_patch(programs):
         from torch.multiprocessing import start_processes
 
         if __name__ == "__main__":
-            seen, double = torch.zeros(2), lambda value: 2 * value
+            seen, double = torch.zeros(2).share_memory_(), lambda value: 2 * value
             spawn(lambda rank: seen[0].add_(double(1)))
             try:
                 start_processes(lambda rank: seen[1].add_(double(2)) / {}["key"], start_method="fork")

@@ -86,7 +86,7 @@ def test_fork_server(programs):
 
         if __name__ == "__main__":
             tensors = [torch.zeros(1) for _ in range(300)]
-            spawnsafe.start_processes(lambda rank: [t.add_(1) for t in tensors], start_method="forkserver")
+            spawnsafe.start_processes(lambda _, ts: [t.add_(1) for t in ts], (tensors,), start_method="forkserver")
             assert sum(tensors) == 300
     """)
 

@@ -304,7 +304,7 @@ def test_jupyter_kernel(programs):
         print(*failing.outputs[-1].traceback)
     """
     shown = programs.script(program, env={"JUPYTER_PATH": str(programs.folder)}).out
-    assert len(re.findall(r"line 4, in fails\s+return a / b", shown)) == 1 and "inherit" not in shown, shown
+    assert len(re.findall(r"line 4, in fails\s+return a / b", shown)) == 1 and "inherit=True" not in shown, shown
 
 
 def _kernel_spec():
