@@ -273,8 +273,11 @@ def _register_with_bases(cls: type) -> None:
         for name, value in attributes.items():
             if type(value) in (dict, list, set):
                 _set_class_attribute(base, name, value.copy())
+    lengths = list(map(list.__len__, received.filled_lists))
     with contextlib.suppress(Exception):  # it wants keywords, or has the name already; the class is whole without it
         vars(owner)["__init_subclass__"].__get__(None, cls)()
+    for filled, length in zip(received.filled_lists, lengths, strict=False):
+        list.__delitem__(filled, slice(length, None))
     for base, attributes in copies.items():
         for name in vars(base).keys() - attributes.keys():
             type.__delattr__(base, name)

@@ -46,6 +46,8 @@ class Received:
         self.unfinished: dict[int, object] = {}
         # The globals that a sender has supplied: the id of their namespace, and their name.
         self.provided: set[tuple[int, str | None]] = set()
+        # The lists that hold what the parent's do, and so what its class statements have added.
+        self.filled_lists: list[list[Any]] = []
 
     def add_globals(self, token: str, module_globals: ModuleGlobals, lasting: bool) -> None:
         """Record globals under a token. Unless they are `lasting`, the record goes when nothing else uses them."""

@@ -119,6 +119,8 @@ def fill(container: Any, contents: Any) -> None:
     """Replace all that a dictionary, list, set or deque holds."""
     base: Any = _dict_type(container) if isinstance(contents, dict) else native_base(type(container))
     base.clear(container)
+    if base is list:
+        _received.received.filled_lists.append(container)
     if base is collections.OrderedDict:
         put_all(container, "item", contents)
     else:

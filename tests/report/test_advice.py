@@ -14,7 +14,7 @@ import types
 
 import pytest
 import torch
-from harness import in_rank
+from harness import in_rank, with_torchs_start
 
 import spawnsafe
 
@@ -109,6 +109,7 @@ CASES = {
     "load-failed": ("FailsToLoad()", {}),
 }
 NEEDS_POSIX = ("file-gone", "fork-context")
+COME_WITH_STATE = ("weak-target", "fork-context")
 
 
 @pytest.fixture
@@ -126,9 +127,9 @@ def job_from(tmp_path, monkeypatch):
     return load
 
 
-def refused(*args):
+def refused(*args, launch=in_rank):
     with pytest.raises(spawnsafe.PreflightError) as caught:
-        in_rank(print, *args)
+        launch(print, *args)
     return caught.value.report
 
 
@@ -147,7 +148,8 @@ def test_printed_fix_makes_the_launch_run(job_from, kind):
         pytest.skip("Windows has no fork, and does not delete an open file")
     made, by_sentence = CASES[kind]
     source = SOURCE.format(made=made)
-    (culprit,) = refused(job_from(source)).culprits
+    launch = with_torchs_start if kind in COME_WITH_STATE else in_rank
+    (culprit,) = refused(job_from(source), launch=launch).culprits
     assert (culprit.kind, culprit.path) == (kind, "args[0].part")
     fixed = [applied(source, line) for line in culprit.fix.splitlines() if "  # " in line]
     for words, replacement in by_sentence.items():
