@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spawnsafe._base.inspection import names_in
+from spawnsafe._base.inspection import names_in, namespace_of
 from spawnsafe._project.origin import is_project
 from spawnsafe._upstream import python_internals
 
@@ -23,7 +23,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # Names and strings that are of use only to code which asks whether it runs in a child.
 _ONLY_IDENTITY = frozenset({"current_process", "parent_process", "MainProcess", "__main__", "__mp_main__"})
 # A file that tells by itself whether it runs in a child does so through one of these.
-_IDENTITY = _ONLY_IDENTITY | {"__spec__", "environ", "getenv", "getpid", "getppid"}
+_IDENTITY = _ONLY_IDENTITY | {"__spec__", "getpid", "getppid"}
 
 
 class Guard(enum.Enum):
@@ -81,7 +81,7 @@ def judge(tree: ast.Module, frames: list[FrameInfo]) -> Guard:
     if any(_is_under_test_of_name(tree, frame.line) for frame in itertools.compress(frames, in_script)):
         return Guard.CERTAIN
     if threading.current_thread() is not threading.main_thread():
-        return Guard.DOUBTFUL if _words(tree) & _IDENTITY else Guard.NONE
+        return Guard.DOUBTFUL if _knows_its_process(tree) else Guard.NONE
     # A library that calls back into the script, as a decorator for main functions does, may be the guard.
     if any(inner and not outer for outer, inner in itertools.pairwise(in_script)):
         return Guard.DOUBTFUL
@@ -110,7 +110,7 @@ def _enclosing(node: ast.AST, line: int) -> Iterator[ast.AST]:
 
 
 def _may_hold_back(frame: FrameInfo, tree: ast.Module | None) -> bool:
-    """Whether a frame has come to its line through a test. In a library, only one that asks for its process counts."""
+    """Whether a frame has come to its line through a test whose answer may be another in a child."""
     if tree is None:
         is_ours = str(frame.namespace.get("__name__")).partition(".")[0] in (
             "spawnsafe",
@@ -118,8 +118,10 @@ def _may_hold_back(frame: FrameInfo, tree: ast.Module | None) -> bool:
             *sys.stdlib_module_names,
         )
         return not is_ours and not _ONLY_IDENTITY.isdisjoint(names_in(frame.code))
-    knows_itself = bool(_words(tree) & _IDENTITY)
-    return any(knows_itself or _asks_elsewhere(test, tree) for test in _deciding_tests(tree, frame.line))
+    if any(isinstance(node, ast.Name) and node.id == "__name__" for node in _enclosing(tree, frame.line)):
+        return True  # the line passes it to what launches
+    tests = list(_deciding_tests(tree, frame.line))
+    return bool(tests) and any(map(_knows_its_process, [tree, *_modules_asked(tests, tree)]))
 
 
 def _deciding_tests(tree: ast.Module, line: int) -> Iterator[ast.AST]:
@@ -127,17 +129,24 @@ def _deciding_tests(tree: ast.Module, line: int) -> Iterator[ast.AST]:
     for node in _enclosing(tree, line):
         if isinstance(node, _CONDITIONAL):
             yield getattr(node, "test", None) or getattr(node, "subject", node)
-        elif isinstance(node, ast.Name) and node.id == "__name__":  # the line passes it to what launches
-            yield ast.Call(node, [], [])
         elif isinstance(node, _FUNCTIONS):
             earlier = (part for part in ast.walk(node) if isinstance(part, ast.If) and part.lineno < line)
             yield from (part.test for part in earlier if any(isinstance(each, ast.Return) for each in ast.walk(part)))
 
 
-def _asks_elsewhere(test: ast.AST, tree: ast.Module) -> bool:
-    """Whether a test calls something or reads an imported name, either of which may know which process this is."""
-    imported = {node.asname or node.name.partition(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
-    return any(isinstance(node, ast.Call) or getattr(node, "id", None) in imported for node in ast.walk(test))
+def _modules_asked(tests: list[ast.AST], tree: ast.Module) -> Iterator[ast.Module]:
+    """Yield the project's modules that a file imports, if one of the tests calls something or reads an import."""
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    bound = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
+    parts = (node for test in tests for node in ast.walk(test))
+    if any(isinstance(node, ast.Call) or getattr(node, "id", None) in bound for node in parts):
+        dotted = [
+            *(getattr(node, "module", None) or "" for node in imports),
+            *(a.name for n in imports for a in n.names),
+        ]
+        names = {name.rpartition(".")[2] for name in dotted}
+        modules = (module for name, module in list(sys.modules.items()) if name.rpartition(".")[2] in names)
+        yield from filter(None, map(_project_source, map(namespace_of, modules)))
 
 
 def _project_source(namespace: dict[str, Any]) -> ast.Module | None:
@@ -149,12 +158,29 @@ def _project_source(namespace: dict[str, Any]) -> ast.Module | None:
         return None
 
 
-@functools.lru_cache(maxsize=1)
-def _words(tree: ast.AST) -> set[object]:
-    """Return the names, attributes and strings in some code."""
-    return {
-        getattr(node, "id", None)
-        or getattr(node, "attr", None)
-        or (node.value if isinstance(node, ast.Constant) else None)
-        for node in ast.walk(tree)
-    }
+@functools.lru_cache(maxsize=32)
+def _knows_its_process(tree: ast.Module) -> bool:
+    """Return whether a file can tell a child from its parent, other than by a plain guard at its top level."""
+    guards = [each for each in tree.body if isinstance(each, ast.If) and truth_on_import(each.test) is not None]
+    parts = [*(each for each in tree.body if each not in guards), *(line for g in guards for line in g.body + g.orelse)]
+    nodes = [node for part in parts for node in ast.walk(part)]
+    return any(_word(node) in _IDENTITY for node in nodes) or _reads_a_variable_that_it_sets(nodes)
+
+
+def _reads_a_variable_that_it_sets(nodes: list[ast.AST]) -> bool:
+    """Return whether code names a variable again that it sets. Any other has the same value in a child."""
+    keys: list[ast.AST] = []
+    for node in nodes:
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and _word(node.value) == "environ":
+            keys.append(node.slice)
+        elif isinstance(node, ast.Call) and _word(node.func) == "setdefault":
+            keys += node.args[:1] * (_word(getattr(node.func, "value", node)) == "environ")
+    names = set(map(_word, keys)) - {None}
+    return any(_word(node) in names and node not in keys for node in nodes)
+
+
+def _word(node: ast.AST) -> object:
+    """Return the name, attribute or constant that a node is."""
+    if isinstance(node, ast.Constant):
+        return node.value
+    return getattr(node, "id", None) or getattr(node, "attr", None)

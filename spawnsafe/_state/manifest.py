@@ -62,12 +62,12 @@ def lacked_by(child: Manifest) -> list[str]:
 
 
 def failure_notes(child: Manifest) -> list[str]:
-    """Return the note for the error of a rank that has failed."""
+    """Return the note for the error of a rank that has failed. The rank may have assigned a value itself."""
     with contextlib.suppress(Exception):  # nothing may hide the rank's own error
         if found := lacked_by(child):
             more = f" and {len(found) - _NAMES_SHOWN} more" * (len(found) > _NAMES_SHOWN)
             return [
-                f"The rank did not have what the parent has set in {', '.join(found[:_NAMES_SHOWN])}{more}.\n"
+                f"When it failed, the rank lacked the parent's value of {', '.join(found[:_NAMES_SHOWN])}{more}.\n"
                 f"If it needs that, launch with {findings.SWITCH}."
             ]
     return []

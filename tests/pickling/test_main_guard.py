@@ -20,7 +20,12 @@ LAYOUTS = {
         CALL,
         ASKS + "def start():\n    if len(os.environ.get('DATA', 'x')):\n        launch()\n"
         "if __name__ == '__main__':\n    start()\n",
-        "doubtful",
+        "none",
+    ),
+    "the script asks a library about something else": (
+        ASKS + "os.environ['MASTER_PORT'] = '1'\nif os.cpu_count():\n    launch()\n",
+        "",
+        "none",
     ),
     "the helper asks": (
         CALL,

@@ -75,5 +75,5 @@ def test_a_child_sees_what_a_forked_one_sees(seen, name):
     expected = seen["fork"][name]
     assert not expected.startswith("raised")
     assert seen["rank"][name] == seen["second rank"][name] == seen["cold rank"][name] == expected
-    assert (seen["worker of a rank"][name] == expected) == (name != "random_streams")
+    assert seen["worker of a rank"][name] == expected
     assert "off" not in seen or seen["off"][name] != expected

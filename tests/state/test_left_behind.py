@@ -58,8 +58,8 @@ def test_check_and_a_failed_rank_name_what_the_parent_has_changed(programs):
         import spawnsafe
 
         spawnsafe.spawn(work, (False,), warm=True)
-        (start,) = notes()
-        assert "torch's start" in start
+        start, differences = notes()
+        assert "torch's start" in start and "value of settings.STEPS.\\n" in differences  # the rank has counted on
         change()
         report = spawnsafe.check(work, (False,))
         inheriting = spawnsafe.check(work, (False,), load=False, inherit=True)
@@ -69,7 +69,7 @@ def test_check_and_a_failed_rank_name_what_the_parent_has_changed(programs):
     report, text, (_, note) = json.loads(outcome.out)
     assert {finding["path"] for finding in report["left_behind"]} == CHANGED
     assert "settings.RATE" in text and "inherit=True" in text and "torch's start" in text
-    assert "settings.RATE" in note and "and 2 more" in note and "SPAWNSAFE_INHERIT=1" in note
+    assert "settings.RATE" in note and "and 3 more" in note and "SPAWNSAFE_INHERIT=1" in note
     assert "hunter2" not in outcome.out and "SpawnSafeWarning" not in outcome.err
 
 
