@@ -18,7 +18,7 @@ PROGRAM = """
     import sys, torch, torch.multiprocessing
 
     if __name__ == "__main__":
-        seen = torch.zeros(1)
+        seen = torch.zeros(1).share_memory_()
         torch.multiprocessing.spawn(lambda rank: seen.add_(7))
         assert seen.item() == 7
 """

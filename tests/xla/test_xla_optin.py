@@ -14,7 +14,7 @@ def test_unchanged_spawn_and_launch(four_devices, programs):
         import pytest, torch, torch_xla
 
         if __name__ == "__main__":
-            seen, barrier = torch.zeros(4), multiprocessing.get_context("spawn").Barrier(4)
+            seen, barrier = torch.zeros(4).share_memory_(), multiprocessing.get_context("spawn").Barrier(4)
 
             def add(ordinal, amount):
                 barrier.wait(60)
