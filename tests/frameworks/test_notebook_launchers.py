@@ -87,7 +87,7 @@ def fit(package, strategy):
     "ddp_notebook after cuda": "with cuda_started():\n    fit(lightning, 'ddp_notebook')",
     "ddp_spawn": "fit(pytorch_lightning, 'ddp_spawn')",
     "fabric": """
-seen = torch.zeros(()).share_memory_()
+seen = torch.zeros(())
 
 def total(fabric):
     seen.add_(fabric.global_rank + 1)
