@@ -6,31 +6,29 @@ import platform
 import sys
 from typing import Any
 
+from spawnsafe._upstream import torch
+
 
 def is_started(device: str) -> bool:
     """True if this process already uses the device, so that putting a tensor there starts nothing."""
-    torch = sys.modules["torch"]
     parsed = torch.device(device)
     if parsed.type == "cpu":
         return True
-    if not getattr(vars(torch).get(parsed.type), "is_initialized", bool)():
+    if not getattr(vars(sys.modules["torch"]).get(parsed.type), "is_initialized", bool)():
         return False
     return parsed.type != "cuda" or torch._C._cuda_hasPrimaryContext(parsed.index or 0)
 
 
 def whole_tensor(storage: Any) -> Any:
     """Wrap all of a storage in a tensor, which is the only form in which torch shares device memory."""
-    torch = sys.modules["torch"]
     _refuse_cuda_on_windows(storage.device.type)
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def try_sharing(storage: Any) -> None:
     """Raise what torch would raise on sending this device storage to another process. Nothing stays shared."""
-    import torch
-    from torch.multiprocessing import reductions
-
     if storage.device.type != "cuda":
+        reductions = torch.multiprocessing.reductions
         rebuild, _ = reductions.reduce_tensor(whole_tensor(storage))
         if rebuild is reductions.rebuild_tensor:  # torch has no way of its own for this device
             reductions.reduce_storage(storage)
@@ -51,7 +49,7 @@ def xla_tensors_to_host(values: list[Any]) -> list[Any]:
     xla = sys.modules.get("torch_xla")
     if xla is None:
         return values
-    positions = [index for index, value in enumerate(values) if isinstance(value, sys.modules["torch"].Tensor)]
+    positions = [index for index, value in enumerate(values) if isinstance(value, torch.Tensor)]
     tensors = [values[index].detach() for index in positions]
     if tensors:
         xla._XLAC._xla_sync_multi(tensors, devices=[], wait=True, sync_xla_data=True)
@@ -61,7 +59,6 @@ def xla_tensors_to_host(values: list[Any]) -> list[Any]:
 
 def has_cpu_storage(tensor: Any) -> bool:
     """True for a dense CPU tensor that holds its own data, unlike a sparse, lazy or distributed one."""
-    torch = sys.modules["torch"]
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
         return False
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
@@ -69,14 +66,11 @@ def has_cpu_storage(tensor: Any) -> bool:
 
 def leaves(tree: Any) -> list[Any]:
     """Return the values in nested lists, tuples and dictionaries."""
-    from torch.utils import _pytree
-
-    return _pytree.tree_leaves(tree)
+    return torch.utils._pytree.tree_leaves(tree)
 
 
 def accelerator_type() -> str | None:
     """Return the type of the accelerator that torch was built for, without starting it."""
-    torch = sys.modules["torch"]
     if not hasattr(torch, "accelerator"):  # before torch 2.6
         return "cuda"
     try:

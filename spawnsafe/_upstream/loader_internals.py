@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from spawnsafe._upstream import torch
+
 # The method in which the iterator waits for a batch, with or without `pin_memory`.
 WAIT_METHOD = "_get_data"
 
@@ -37,11 +39,11 @@ def ignore_ending_workers(iterator: Any) -> None:
     """Keep torch's SIGCHLD handler from raising for this iterator's workers."""
     if iterator._worker_pids_set:
         iterator._worker_pids_set = False
-        sys.modules["torch.utils.data._utils.signal_handling"]._remove_worker_pids(id(iterator))
+        torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
 
 
 def after_worker_signal_handlers(callback: Callable[[], object]) -> None:
     """In a worker, call back once torch's loop has installed its native handlers."""
-    handling: Any = sys.modules["torch.utils.data._utils.signal_handling"]
+    handling = torch.utils.data._utils.signal_handling
     stock = handling._set_worker_signal_handlers
     handling._set_worker_signal_handlers = lambda: (stock(), callback())

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
+import multiprocessing
+import subprocess
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing import context, current_process, reduction, resource_sharer, resource_tracker, spawn
 from typing import Any
 
 from spawnsafe._upstream.python_internals import gc_unfrozen, thread_target
 
+# The static method through which a Process class starts its child, given the object to pickle.
+POPEN_HOOK = "_Popen"
+# The static method of Pool that sends each task. Its first parameters are the tasks, `put` and the queue of results.
+TASK_LOOP = "_handle_tasks"
+# The keys of `get_preparation_data` that make a child import the main script.
+MAIN_FROM_NAME, MAIN_FROM_PATH = "init_main_from_name", "init_main_from_path"
+_script_globals: weakref.WeakKeyDictionary[types.ModuleType, dict[str, Any]] = weakref.WeakKeyDictionary()
+_sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
+_tracker: Any = resource_tracker._resource_tracker
+
 
 def forking_reducers() -> dict[type, Callable[[Any], Any]]:
     """The reducers that multiprocessing and torch have registered on ForkingPickler."""
-    from multiprocessing.reduction import ForkingPickler
-
-    return ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    return reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def spawning(popen: Any) -> Iterator[None]:
     """Queues, locks and proxies pickle only while this thread claims to be starting a process."""
-    from multiprocessing import context
-
     before = context.get_spawning_popen()
     context.set_spawning_popen(popen)
     try:
@@ -34,24 +44,12 @@ def spawning(popen: Any) -> Iterator[None]:
 
 
 def is_spawning() -> bool:
-    from multiprocessing import context
-
     return context.get_spawning_popen() is not None
 
 
 def start_methods() -> dict[str, Any]:
     """The table in which `multiprocessing.get_context` looks a start method up."""
-    from multiprocessing import context
-
     return context._concrete_contexts  # type: ignore[attr-defined]
-
-
-# The static method through which a Process class starts its child, given the object to pickle.
-POPEN_HOOK = "_Popen"
-
-
-# The static method of Pool that sends each task. Its first parameters are the tasks, `put` and the queue of results.
-TASK_LOOP = "_handle_tasks"
 
 
 def pickling_process_types() -> dict[str, type]:
@@ -116,21 +114,15 @@ def queue_writer(queue: Any) -> Any:
 
 def original_directory() -> str:
     """The working directory when multiprocessing was imported, against which it resolves the script's path."""
-    from multiprocessing import process
-
-    return process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
+    return multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
 
 
 def is_bootstrapping() -> bool:
     """Whether this is a spawned child that is still importing the script or loading its Process."""
-    import multiprocessing
-
-    return getattr(multiprocessing.current_process(), "_inheriting", False)
+    return getattr(current_process(), "_inheriting", False)
 
 
 def refuse_start_during_import() -> None:
-    from multiprocessing import spawn
-
     spawn._check_not_importing_main()  # type: ignore[attr-defined]
 
 
@@ -138,15 +130,9 @@ def is_start_during_import(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "bootstrapping phase" in str(error)
 
 
-# The keys of `get_preparation_data` that make a child import the main script.
-MAIN_FROM_NAME, MAIN_FROM_PATH = "init_main_from_name", "init_main_from_path"
-
-
 @contextlib.contextmanager
 def bootstrapping() -> Iterator[None]:
     """Mark this process as a child that is importing the script or loading its Process, and so may start none."""
-    from multiprocessing import current_process
-
     vars(current_process())["_inheriting"] = True
     try:
         yield
@@ -163,14 +149,11 @@ def run_as_spawned_child(load_process: Callable[[], Any], parent_sentinel: int) 
 
 def use_tracker(descriptor: int) -> None:
     """Give a forked child its parent's resource tracker."""
-    from multiprocessing import resource_tracker
-
-    resource_tracker._resource_tracker._fd = descriptor  # type: ignore[attr-defined]
+    _tracker._fd = descriptor
 
 
 def forget_exit_handlers() -> None:
     """Drop the exit handlers that a forked child has inherited, except the one that flushes its logs."""
-    import atexit
     import logging
 
     atexit._clear()
@@ -179,16 +162,12 @@ def forget_exit_handlers() -> None:
 
 def drop_current_call() -> None:
     """Let go of the target and the arguments of this process, once it has run."""
-    from multiprocessing import current_process
-
     vars(current_process()).update(_target=None, _args=(), _kwargs={})
 
 
 def is_pool_worker(process: Any) -> bool:
-    return getattr(process_call(process)[0], "__module__", None) in (
-        "multiprocessing.pool",
-        "concurrent.futures.process",
-    )
+    target, _ = process_call(process)
+    return getattr(target, "__module__", None) in ("multiprocessing.pool", "concurrent.futures.process")
 
 
 def popen_of(process: Any) -> Any:
@@ -197,21 +176,17 @@ def popen_of(process: Any) -> Any:
 
 def serve_repeatedly(send: Callable[[Any, int], None]) -> tuple[Any, Callable[[], object]]:
     """Call `send(connection, pid)` for each child that connects. Return the address, and what ends this."""
-    from multiprocessing import resource_sharer
 
     def send_and_stay(connection: Any, pid: int) -> None:
-        sharer._cache[address[1]] = send_and_stay, int  # the sharer has just dropped the entry
+        _sharer._cache[address[1]] = send_and_stay, int  # the sharer has just dropped the entry
         send(connection, pid)
 
-    sharer = resource_sharer._resource_sharer  # type: ignore[attr-defined]
-    address = sharer.register(send_and_stay, int)
-    return address, lambda: sharer._cache.pop(address[1], None)
+    address = _sharer.register(send_and_stay, int)
+    return address, lambda: _sharer._cache.pop(address[1], None)
 
 
 def connect_to_parent(address: Any) -> Any:
-    from multiprocessing import resource_sharer
-
-    return resource_sharer._resource_sharer.get_connection(address)  # type: ignore[attr-defined]
+    return _sharer.get_connection(address)
 
 
 def let_worker_loops_catch(error_class: type[BaseException]) -> None:
@@ -226,14 +201,10 @@ def is_shared_ctype(data: Any) -> bool:
 
 
 def tracker_descriptor() -> int | None:
-    from multiprocessing import resource_tracker
-
-    return resource_tracker._resource_tracker._fd  # type: ignore[attr-defined]
+    return _tracker._fd
 
 
 def interpreter_flags() -> list[str]:
-    import subprocess
-
     return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
 
 
@@ -249,13 +220,8 @@ def popen_descriptors(popen: Any) -> list[int]:
 
 
 def resource_sharer_descriptors() -> list[int]:
-    from multiprocessing import resource_sharer
-
-    listener = resource_sharer._resource_sharer._listener  # type: ignore[attr-defined]
+    listener = _sharer._listener
     return [listener._listener._socket.fileno()] if listener else []
-
-
-_script_globals: weakref.WeakKeyDictionary[types.ModuleType, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def script_globals() -> dict[str, Any]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+import atexit
 import contextlib
 import copyreg
 import dis
 import functools
 import gc
+import io
 import pickle
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,6 +23,10 @@ NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
 # Bits of `type.__flags__`. A class statement makes a heap type that is not immutable.
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 NOT_INSTANTIABLE_TYPE = 1 << 7
+# What a metaclass of the standard library makes anew for each class, and what only caches.
+CLASS_MACHINERY = frozenset(
+    {"_abc_impl", "_member_names_", "_member_map_", "_value2member_map_", "__slotnames__", "__annotate_func__"}
+)
 # Python 3.12 counts a few hundred immortal objects as frozen.
 _FROZEN_AT_START = 1000
 
@@ -29,8 +36,6 @@ def thread_target(thread: Any) -> Any:
 
 
 def main_thread_frame() -> types.FrameType | None:
-    import threading
-
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
@@ -94,8 +99,6 @@ def local_arguments(local: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def newline_argument(text_file: Any) -> str | None:
     """Return the `newline` that a text file was opened with."""
-    import io
-
     held = gc.get_referents(text_file)
     texts = [item for item in held if type(item) is str]  # the encoding, this one if given, ..., errors
     universal = any(type(item) is io.IncrementalNewlineDecoder for item in held)
@@ -183,15 +186,11 @@ def has_spawned_children() -> bool:
 
 
 def forget_exit_handlers() -> None:
-    import atexit
-
     atexit._clear()
 
 
 def run_exit_handlers() -> None:
     """Do what a spawned interpreter does on its way out, in the same order, short of freeing its modules."""
-    import atexit
-    import threading
     from multiprocessing import util
 
     util._exit_function()  # type: ignore[attr-defined]
@@ -204,12 +203,6 @@ def disown_finalizers() -> None:
     finalize: Any = weakref.finalize
     finalize._registry.clear()
     finalize._registered_with_atexit = False
-
-
-# What a metaclass of the standard library makes anew for each class, and what only caches.
-CLASS_MACHINERY = frozenset(
-    {"_abc_impl", "_member_names_", "_member_map_", "_value2member_map_", "__slotnames__", "__annotate_func__"}
-)
 
 
 def virtual_subclasses(cls: type) -> list[type]:

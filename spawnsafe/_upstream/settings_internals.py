@@ -5,24 +5,26 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from spawnsafe._upstream import torch
+
 
 def nnpack_enabled() -> bool:
-    return sys.modules["torch"]._C._get_nnpack_enabled()
+    return torch._C._get_nnpack_enabled()
 
 
 def distributions_validate() -> bool:
-    return sys.modules["torch"].distributions.Distribution._validate_args
+    return torch.distributions.Distribution._validate_args
 
 
 def print_options() -> dict[str, Any]:
     """Return the arguments of `torch.set_printoptions`."""
-    options = sys.modules["torch"]._tensor_str.PRINT_OPTS
+    options = torch._tensor_str.PRINT_OPTS
     return {name: getattr(options, name) for name in ("precision", "threshold", "edgeitems", "linewidth", "sci_mode")}
 
 
 def default_device() -> str | None:
     """Return what `torch.set_default_device` was given. `torch.get_default_device` would start the device."""
-    context = getattr(sys.modules["torch"]._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return context and str(context.device)
 
 

@@ -5,27 +5,29 @@ from __future__ import annotations
 import copy
 import ctypes
 import functools
+import importlib
 import os
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+from spawnsafe._upstream import torch
 from spawnsafe._upstream.python_internals import closure_cells
+
+TORCH_LAUNCHER_NEEDS = ("_prctl_pr_set_pdeathsig", "ProcessContext", "ProcessRaisedException", "ProcessExitedException")
+# Some releases write modules of this prefix to a temporary folder, and import them from there.
+GENERATED_MODULES = "_remote_module_"
+# From torch 2.16, a DataLoader's worker gets its dataset as the only item of a list with this name.
+DATASET_HOLDER = "dataset_holder"
+# The attributes in which a Module keeps what is typed as `module.name`.
+MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
+_SCRIPT_FIELDS = ("_c", "_concrete_type", "_initializing", *MODULE_REGISTRIES)
 
 
 def torch_launcher() -> types.ModuleType:
     """Return the module `torch.multiprocessing.spawn`, which the function of that name hides."""
-    import importlib
-
     return importlib.import_module("torch.multiprocessing.spawn")
-
-
-TORCH_LAUNCHER_NEEDS = ("_prctl_pr_set_pdeathsig", "ProcessContext", "ProcessRaisedException", "ProcessExitedException")
-
-
-# Some releases write modules of this prefix to a temporary folder, and import them from there.
-GENERATED_MODULES = "_remote_module_"
 
 
 def reduce_tensor_data(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -35,8 +37,6 @@ def reduce_tensor_data(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]
 
 def rebuild_unlisted(rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Rebuild a sparse tensor, and take it off the list that keeps it alive until the next `torch.load`."""
-    import torch
-
     tensor, utils = rebuild(*args), vars(torch._utils)
     get_list = utils.get("_get_sparse_tensors_to_validate")  # newer releases keep a list for each thread
     listed = get_list() if get_list else utils["_sparse_tensors_to_validate"]
@@ -45,14 +45,10 @@ def rebuild_unlisted(rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
 
 
 def is_tensor_subclass_rebuild(function: object) -> bool:
-    import torch
-
     return function is torch._tensor._rebuild_from_type_v2
 
 
 def is_strided_rebuild(function: object) -> bool:
-    import torch
-
     return function in (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3)
 
 
@@ -62,14 +58,10 @@ def parameter_state(reduction: tuple[Any, ...]) -> Any:
 
 
 def as_tensor_type(cls: type, data: Any, requires_grad: bool) -> Any:
-    import torch
-
     return torch.Tensor._make_subclass(cls, data, requires_grad)
 
 
 def typed_storage(storage: Any) -> Any:
-    import torch
-
     return torch.TypedStorage(wrap_storage=storage, dtype=torch.uint8, _internal=True)
 
 
@@ -85,15 +77,11 @@ def storage_memory(storage: Any) -> memoryview:
 
 
 def new_shared_storage(size: int) -> Any:
-    import torch
-
     return torch.UntypedStorage._new_shared(size)
 
 
 def wrap_new_shared_storage(allocate: Callable[[Callable[[], Any], int], Any]) -> None:
     """Have `allocate(stock, size)` make the CPU storages into which a worker's collate function stacks a batch."""
-    import torch
-
     stock = torch.UntypedStorage._new_shared
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
@@ -105,14 +93,12 @@ def wrap_new_shared_storage(allocate: Callable[[Callable[[], Any], int], Any]) -
         is_torchs = caller is not None and caller.f_code is torch.utils.data._utils.collate.collate_tensor_fn.__code__
         return allocate(make, size) if is_torchs else allocate(make, size).fill_(0)
 
-    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)
 
 
 def storage_in_file(fd: int, size: int) -> Any:
     """Return a storage that torch takes for one of its own shared ones, and that has its own copy of the descriptor."""
-    import torch
-
-    storage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined]
+    storage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)
     os.set_inheritable(storage_descriptor(storage), False)
     return storage
 
@@ -125,9 +111,7 @@ def reduce_by_descriptor(storage: Any) -> tuple[Any, ...]:
     """Reduce a storage from `storage_in_file` as the sharing strategy "file_descriptor" does."""
     from multiprocessing import reduction
 
-    from torch.multiprocessing import reductions
-
-    fd = storage_descriptor(storage)
+    fd, reductions = storage_descriptor(storage), torch.multiprocessing.reductions
     reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
     return reductions.rebuild_storage_fd, (type(storage), reduction.DupFd(fd), storage.nbytes())
 
@@ -146,21 +130,13 @@ def move_storage(storage: Any, destination: Any) -> None:
 
 def worker_error() -> Any:
     """Wrap the exception that is being handled, for a DataLoader to raise in place of a batch."""
-    import torch
-
-    worker: Any = torch.utils.data.get_worker_info()
+    worker = torch.utils.data.get_worker_info()
     return torch._utils.ExceptionWrapper(where=f"in DataLoader worker process {worker.id}, while it sent a batch")
-
-
-# The attributes in which a Module keeps what is typed as `module.name`.
-MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
 def load_script_module(archive: bytes) -> Any:
     """`torch.jit.load`, which would warn the user of a call that they never made, and is gone from torch 2.16."""
-    import torch
-
-    loaded = torch._C.import_ir_module_from_buffer(torch._C.CompilationUnit(), archive, None, {}, False)  # type: ignore[arg-type, call-arg]
+    loaded = torch._C.import_ir_module_from_buffer(torch._C.CompilationUnit(), archive, None, {}, False)
     return torch.jit._recursive.wrap_cpp_module(loaded)
 
 
@@ -175,8 +151,6 @@ def script_children(script: Any) -> dict[str, Any]:
 
 def python_attributes(script: Any) -> dict[str, Any]:
     """Return the attributes and hooks of a RecursiveScriptModule that its archive does not hold."""
-    import torch
-
     found = {}
     for name, value in vars(script).items():
         if name.endswith("_hooks") and isinstance(value, dict):
@@ -187,19 +161,13 @@ def python_attributes(script: Any) -> dict[str, Any]:
     return found
 
 
-_SCRIPT_FIELDS = ("_c", "_concrete_type", "_initializing", *MODULE_REGISTRIES)
-
-
 @functools.cache
 def _fresh_module_fields() -> frozenset[str]:
-    import torch
-
     return frozenset(vars(torch.nn.Module()))
 
 
 def archive_without_tensors(script: Any) -> bytes:
     """Save a scripted module with empty parameters and buffers, so that loading it puts none on a device."""
-    import torch
 
     def stripped(module: Any) -> Any:
         if module._has_method("__getstate__"):  # it may need the values
@@ -207,9 +175,7 @@ def archive_without_tensors(script: Any) -> bytes:
         duplicate = copy.copy(module)
         for name, child in torch._C.ModuleDict(module).items():
             duplicate.setattr(name, stripped(child))
-        parameters: Any = torch._C.ParameterDict(module)
-        buffers: Any = torch._C.BufferDict(module)
-        for name, tensor in (*parameters.items(), *buffers.items()):
+        for name, tensor in (*torch._C.ParameterDict(module).items(), *torch._C.BufferDict(module).items()):
             if tensor is not None:
                 duplicate.setattr(name, torch.empty(0, device="cpu"))
         return duplicate
@@ -224,8 +190,6 @@ def adopt_script_child(parent: Any, name: str, inner: Any, child: Any) -> None:
 
 
 def _rebind(script: Any, like: Any) -> None:
-    import torch
-
     if script is not like:
         for name, child in script_children(script).items():
             _rebind(compiled_module(child), compiled_module(script_children(like)[name]))
@@ -237,22 +201,18 @@ def _rebind(script: Any, like: Any) -> None:
 
 def define_script_function(method: Any, name: str, signature: str) -> Any:
     """Return a ScriptFunction with this `def` line, which does what a method that never uses `self` does."""
-    import torch
-
     graph = method.inlined_graph.copy()
     graph.eraseInput(0)
     body = torch._C._create_function_from_graph(f"__torch__.{name}_body", graph)
     arguments = ", ".join(argument.name for argument in method.schema.arguments[1:])
     unit = torch._C.CompilationUnit()
-    unit.define(f"{signature}:\n  return spawnsafe_body({arguments})\n", {"spawnsafe_body": body}.get)  # type: ignore[arg-type]
-    function: Any = unit.find_function(name)
+    unit.define(f"{signature}:\n  return spawnsafe_body({arguments})\n", {"spawnsafe_body": body}.get)
+    function = unit.find_function(name)
     function.spawnsafe_parts = body, method  # TorchScript does not keep what a function calls alive
     return function
 
 
 def script_method_owner(method: Any) -> Any:
-    import torch
-
     return torch.jit._recursive.wrap_cpp_module(method.owner)
 
 
@@ -266,8 +226,7 @@ def compiled_parts(function: types.FunctionType) -> tuple[Any, Any] | None:
 
 
 def is_compile_context(cls: type) -> bool:
-    module = sys.modules.get("torch._dynamo.eval_frame")
-    return module is not None and cls is module.OptimizeContext
+    return cls is getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizeContext", None)
 
 
 def compile_options(context: Any) -> tuple[Any, bool, bool | None]:
@@ -282,19 +241,11 @@ def compile_options(context: Any) -> tuple[Any, bool, bool | None]:
 
 
 def compile_context(backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
-    import torch._dynamo
-
-    return torch._dynamo.optimize(backend=backend, nopython=fullgraph, dynamic=dynamic)
+    return importlib.import_module("torch._dynamo").optimize(backend=backend, nopython=fullgraph, dynamic=dynamic)
 
 
 def custom_backend_name() -> str:
-    import torch
-
     return torch._C._get_privateuse1_backend_name()
-
-
-# From torch 2.16, a DataLoader's worker gets its dataset as the only item of a list with this name.
-DATASET_HOLDER = "dataset_holder"
 
 
 def drop_worker_info() -> None:
@@ -305,23 +256,20 @@ def drop_worker_info() -> None:
 
 def was_seeded() -> bool:
     """Whether torch has been given a seed. One from the system has 53 bits or more, and asks CUDA for nothing."""
-    import torch
-
     return torch.initial_seed() < 1 << 32 or torch.cuda._lazy_seed_tracker.manual_seed_all_cb is not None
 
 
 def set_default_group(group: Any) -> None:
     """Make an object what `torch.distributed` asks for the rank and the size."""
-    sys.modules["torch.distributed"].distributed_c10d._world.default_pg = group
+    torch.distributed.distributed_c10d._world.default_pg = group
 
 
 def list_group(group: Any, backend: str, ranks: tuple[int, ...]) -> Any:
     """Enter a group in the tables from which torch tells its backend and its ranks. Return it, or an equal entry."""
-    from torch.distributed.distributed_c10d import _world
-
-    _world.pg_map.setdefault(group, (backend, None))  # type: ignore[arg-type]
-    _world.pg_group_ranks.setdefault(group, {member: index for index, member in enumerate(ranks)})
-    return next(listed for listed in _world.pg_map if listed == group)
+    world = torch.distributed.distributed_c10d._world
+    world.pg_map.setdefault(group, (backend, None))
+    world.pg_group_ranks.setdefault(group, {member: index for index, member in enumerate(ranks)})
+    return next(listed for listed in world.pg_map if listed == group)
 
 
 def is_data_pipe_wrapper(cls: type) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 import types
 from collections.abc import Callable
@@ -21,8 +22,6 @@ def xla_launcher() -> types.ModuleType | None:
 
 def wrap_xla_runtime_start(around: Callable[[Callable[[], None]], None]) -> None:
     """In a worker: have `around(start)` start the runtime. The task names that function, so it finds ours."""
-    import importlib
-
     module: Any = importlib.import_module(XLA_LAUNCHER)
     start = module.initialize_multiprocess
     module.initialize_multiprocess = lambda *args: around(lambda: start(*args))
