@@ -67,10 +67,15 @@ def reserve(fd: int, start: int, size: int) -> None:
 def map_whole(fd: int, cls: type[Map]) -> Map:
     """Map a file. The map takes over the addresses of an empty one, because `mmap.mmap(fd)` would hold a descriptor."""
     memory = cls(-1, os.fstat(fd).st_size, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE)
+    map_over(memory, fd)
+    return memory
+
+
+def map_over(memory: mmap.mmap, fd: int) -> None:
+    """Put a shared map of a file at the addresses of another map."""
     address, flags = address_of(memory), mmap.MAP_SHARED | mmap.MAP_POPULATE | _MAP_FIXED
     if _libc().mmap(address, len(memory), mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0) != address:
         raise _last_error()
-    return memory
 
 
 def address_of(memory: Any) -> int:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
+import _winapi
 import contextlib
 import ctypes
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import wintypes
 from typing import Any
 
@@ -14,7 +17,6 @@ assert sys.platform == "win32"
 KILL_ON_CLOSE, BREAKAWAY_OK, SILENT_BREAKAWAY_OK = 0x2000, 0x800, 0x1000
 _PROCESS_IDS, _EXTENDED_LIMITS = 3, 9
 _PROCESS_TERMINATE, _PROCESS_SET_QUOTA, _EVENT_MODIFY_STATE, _JOB_ASSIGN_PROCESS = 0x1, 0x100, 0x2, 0x1
-_INFINITE = 0xFFFFFFFF
 _MOST_PROCESSES = 1 << 14
 
 _library = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -70,25 +72,23 @@ def add_to_job(name: str, pid: int) -> None:
         _assign(job, pid)
 
 
-def terminate(pid: int, exit_code: int) -> None:
-    with _opened("OpenProcess", _PROCESS_TERMINATE, pid) as process:
-        _call("TerminateProcess", process, exit_code)
+def answer_requests(kind: str, answer: Callable[[], object]) -> None:
+    """Call `answer` on a thread for each `request` of this kind. These are named events, as there are no signals."""
+    event = _handle("CreateEventW", None, False, False, f"Local\\spawnsafe-{kind}-{os.getpid()}")
+
+    def serve() -> None:
+        while True:
+            _winapi.WaitForSingleObject(event.value or 0, _winapi.INFINITE)
+            answer()
+
+    _thread.start_new_thread(serve, ())  # `threading` doesn't list this one
 
 
-def create_event(name: str) -> wintypes.HANDLE:
-    """Create an event that other processes can set, and that a wait resets."""
-    return _handle("CreateEventW", None, False, False, name)
-
-
-def set_event(name: str) -> None:
-    with _opened("OpenEventW", _EVENT_MODIFY_STATE, name) as event:
+def request(kind: str, pid: int) -> None:
+    """Make a request of another process. One that doesn't answer this kind yet, or has ended, never sees it."""
+    name = f"Local\\spawnsafe-{kind}-{pid}"
+    with contextlib.suppress(OSError), _opened("OpenEventW", _EVENT_MODIFY_STATE, name) as event:
         _call("SetEvent", event)
-
-
-def wait_for_event(events: list[wintypes.HANDLE]) -> int:
-    """Wait until one of the events is set, and return its position, or -1 if the wait has failed."""
-    handles = (wintypes.HANDLE * len(events))(*events)
-    return _library.WaitForMultipleObjects(len(events), handles, False, wintypes.DWORD(_INFINITE))
 
 
 def _assign(job: wintypes.HANDLE, pid: int) -> None:

@@ -23,7 +23,6 @@ IS_COMPLETE = sys.platform == "linux" and os.path.exists("/proc/self/maps")
 CHARGES_COPY_ON_WRITE = sys.platform == "win32"
 # How Linux lists shared memory that has no file.
 _ANONYMOUS = "/dev/zero"
-_MAP_FIXED = 0x10
 
 
 class OpenFile(NamedTuple):
@@ -224,15 +223,11 @@ def is_mapped_elsewhere(place: MappedByte) -> bool:
 
 def move_to_file(memory: mmap.mmap) -> None:
     """Put an anonymous file under an anonymous map, at the same address, so that it has a descriptor. Linux only."""
-    descriptor, libc = anonymous_memory.create(len(memory)), ctypes.PyDLL(None, use_errno=True)
+    descriptor = anonymous_memory.create(len(memory))
     weakref.finalize(memory, os.close, descriptor)
-    address, size = ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory))
-    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-    libc.mmap.restype = ctypes.c_void_p
     with mmap.mmap(descriptor, len(memory)) as copy:
         copy[:] = memory
-    if libc.mmap(address, size, protection, flags, descriptor, ctypes.c_long(0)) != address.value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    anonymous_memory.map_over(memory, descriptor)
 
 
 def address_of(buffer: Any) -> int:

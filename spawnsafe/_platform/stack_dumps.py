@@ -13,7 +13,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 if sys.platform == "win32":
-    import _thread
     import threading
     import time
 
@@ -21,12 +20,8 @@ if sys.platform == "win32":
     from spawnsafe._platform.windows import is_alive as exists
 
     def write_on_request(fd: int, deadline: float | None) -> None:
-        def serve(event: ctypes.c_void_p) -> None:
-            while kernel32.wait_for_event([event]) >= 0:
-                faulthandler.dump_traceback(fd)
-
-        _thread.start_new_thread(serve, (kernel32.create_event(f"Local\\spawnsafe-stacks-{os.getpid()}"),))
-        # That thread needs the GIL, and faulthandler's timer does not.
+        kernel32.answer_requests("stacks", lambda: faulthandler.dump_traceback(fd))
+        # That answer needs the GIL, and faulthandler's timer does not.
         if deadline is not None and (seconds := deadline - time.monotonic()) < threading.TIMEOUT_MAX:
             faulthandler.dump_traceback_later(max(seconds, 0.01), file=fd)
 
@@ -37,7 +32,7 @@ if sys.platform == "win32":
         """Do nothing: there is no fork."""
 
     def request(pid: int) -> None:
-        kernel32.set_event(f"Local\\spawnsafe-stacks-{pid}")
+        kernel32.request("stacks", pid)
 
 else:
     import fcntl

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import ctypes
 import msvcrt
@@ -77,22 +76,19 @@ def is_alive(process: psutil.Process | int) -> bool:
 
 
 def request_status(process: psutil.Process) -> None:
-    with contextlib.suppress(OSError):  # the process has no RankSignals yet
-        kernel32.set_event(_event_name("status", process.pid))
+    kernel32.request("status", process.pid)
 
 
 def interrupt(process: psutil.Process) -> None:
-    with contextlib.suppress(OSError):
-        kernel32.set_event(_event_name("interrupt", process.pid))
+    kernel32.request("interrupt", process.pid)
 
 
 def terminate(process: psutil.Process) -> None:
     with contextlib.suppress(OSError):  # the process has just ended
-        kernel32.terminate(process.pid, _TERMINATE)
+        os.kill(process.pid, _TERMINATE)  # here the number is the exit code
 
 
-def kill(process: psutil.Process) -> None:
-    terminate(process)
+kill = terminate
 
 
 def wait_for_any(objects: list[Any], seconds: float) -> list[Any]:
@@ -141,12 +137,14 @@ def _start_in_job(job: kernel32.JobObject, command: list[str], **options: Any) -
 
 
 class RankSignals:
-    """Answers the parent's requests on a thread. They come as named events, since Windows has no signals to send."""
-
     def __init__(self, answer: Callable[[BaseException | None], None], parent: int) -> None:
-        self._answer, self._parent = answer, parent
-        events = [kernel32.create_event(_event_name(request, os.getpid())) for request in ("status", "interrupt")]
-        _thread.start_new_thread(self._serve, (events, threading.get_ident()))  # `threading` doesn't list this one
+        def answer_status() -> None:
+            handled: Any = sys._current_exceptions().get(main_thread)
+            answer(handled[1] if type(handled) is tuple else handled)  # a tuple before Python 3.12
+
+        self._parent, main_thread = parent, threading.get_ident()
+        kernel32.answer_requests("status", answer_status)
+        kernel32.answer_requests("interrupt", lambda: signal.raise_signal(signal.SIGINT))
 
     def before_torch_wrapper(self) -> None:
         """Do nothing: torch asks for no signal here."""
@@ -160,18 +158,6 @@ class RankSignals:
 
     def parent_is_gone(self) -> bool:
         return not is_alive(self._parent)
-
-    def _serve(self, events: list[Any], main_thread: int) -> None:
-        while (request := kernel32.wait_for_event(events)) >= 0:
-            if request == 0:
-                handled: Any = sys._current_exceptions().get(main_thread)
-                self._answer(handled[1] if type(handled) is tuple else handled)  # a tuple before Python 3.12
-            else:
-                signal.raise_signal(signal.SIGINT)
-
-
-def _event_name(request: str, pid: int) -> str:
-    return f"Local\\spawnsafe-{request}-{pid}"
 
 
 # --- Signals in the parent ---

@@ -27,7 +27,9 @@ SLEEP = [sys.executable, "-c", "import time; time.sleep(600)"]
 def leaves_no_file(monkeypatch, temporary_folder):
     monkeypatch.setenv("SPAWNSAFE_WARM", "1")
     yield
-    assert [name for name in os.listdir(temporary_folder) if name.startswith("spawnsafe")] == []
+    left = list(temporary_folder.glob("spawnsafe*"))
+    # The project's sources are kept in one open file for later launches. On Windows it has a name until it is closed.
+    assert not left or (sys.platform == "win32" and len(left) == 1 and left[0].is_file())
 
 
 def public_names(file):
