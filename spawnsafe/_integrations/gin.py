@@ -6,6 +6,7 @@ from typing import Any
 
 from gin import config
 
+from spawnsafe._integrations import set_entry
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call
 from spawnsafe._project.receiver_imports import resolves
@@ -23,12 +24,12 @@ def _capture() -> providers.Parts:
             parts[f"configurable {selector}"] = Call(_register, selector, target, options)
     for name, value in config._CONSTANTS.items():
         if value is not config.REQUIRED:
-            parts[f"constant {name}"] = Call(_set_item, "_CONSTANTS", name, value)
+            parts[f"constant {name}"] = Call(set_entry, "gin.config:_CONSTANTS", name, value)
     parts["bindings"] = Call(_clear)
     for key, bindings in config._CONFIG.items():
         parts[f"bindings of {'/'.join(filter(None, key))}"] = Call(_bind, "_CONFIG", *key, bindings)
     for key, value in config._SINGLETONS.items():
-        parts[f"singleton {key}"] = Call(_set_item, "_SINGLETONS", key, value)
+        parts[f"singleton {key}"] = Call(set_entry, "gin.config:_SINGLETONS", key, value)
     for key, used in config._OPERATIVE_CONFIG.items():
         parts[f"operative config of {'/'.join(filter(None, key))}"] = Call(_bind, "_OPERATIVE_CONFIG", *key, used)
     parts["modes"] = Call(_set_modes, config.config_is_locked(), config._INTERACTIVE_MODE, config._IMPORTS)
@@ -49,7 +50,7 @@ def _here(selector: str) -> str:
 
 
 def _bind(table: str, scope: str, selector: str, bindings: dict[str, Any]) -> None:
-    _set_item(table, (scope, _here(selector)), bindings)
+    getattr(config, table)[scope, _here(selector)] = bindings
 
 
 def _reference(scopes: list[str], selector: str, evaluate: bool) -> Any:
@@ -58,10 +59,6 @@ def _reference(scopes: list[str], selector: str, evaluate: bool) -> Any:
 
 def _clear() -> None:
     config._CONFIG.clear()
-
-
-def _set_item(table: str, key: Any, value: Any) -> None:
-    getattr(config, table)[key] = value
 
 
 def _set_modes(locked: bool, interactive: bool, imports: set[Any]) -> None:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import gymnasium
 
+from spawnsafe._integrations import set_entry
 from spawnsafe._pickling.converter import Call
 from spawnsafe._state import providers
 
 
 def _capture() -> providers.Parts:
-    return providers.Parts({name: Call(_register, name, spec) for name, spec in gymnasium.registry.items()})
-
-
-def _register(name: str, spec: Any) -> None:
-    gymnasium.registry[name] = spec
+    specs = gymnasium.registry.items()
+    return providers.Parts({name: Call(set_entry, "gymnasium:registry", name, spec) for name, spec in specs})
 
 
 providers.register_parts("gymnasium", _capture)

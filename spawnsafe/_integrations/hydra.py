@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
-from typing import Any
 
+from spawnsafe._integrations import set_entry
 from spawnsafe._pickling.converter import Call
 from spawnsafe._state import providers
 
@@ -14,12 +13,9 @@ def _capture() -> providers.Parts:
     if (module := sys.modules.get("hydra.core.singleton")) is None:
         return providers.Parts()
     # The registry of plug-ins makes itself again on first use.
-    singletons = (each for each in module.Singleton._instances.values() if type(each).__name__ != "Plugins")
-    return providers.Parts({type(each).__name__: Call(_set_singleton, each) for each in singletons})
-
-
-def _set_singleton(instance: Any) -> None:
-    importlib.import_module("hydra.core.singleton").Singleton._instances[type(instance)] = instance
+    singletons = ((cls, each) for cls, each in module.Singleton._instances.items() if cls.__name__ != "Plugins")
+    table = "hydra.core.singleton:Singleton._instances"
+    return providers.Parts({cls.__name__: Call(set_entry, table, cls, instance) for cls, instance in singletons})
 
 
 providers.register_parts("hydra", _capture)

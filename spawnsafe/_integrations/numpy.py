@@ -83,15 +83,8 @@ def _map_again(array: Any, memory: mmap.mmap, converter: Converter) -> Reduction
     if (view := mapped_memory.Mapper.of(converter).view(path, whole, part, access)) is None:
         return NotImplemented
     converter.note("mapped", array)
-    return _view, (
-        type(array),
-        view[0],
-        view[1] - extent.start,
-        array.dtype,
-        array.shape,
-        array.strides,
-        not is_read_only,
-    )
+    layout = (array.dtype, array.shape, array.strides, not is_read_only)
+    return _view, (type(array), view[0], view[1] - extent.start, *layout)
 
 
 def _view(cls: Any, memory: Any, offset: int, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:

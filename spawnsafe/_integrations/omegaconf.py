@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import Any
+import pkgutil
 
+from spawnsafe._integrations import set_entry
 from spawnsafe._pickling.converter import Call
 from spawnsafe._state import providers
 
+_RESOLVERS = "omegaconf.basecontainer:BaseContainer._resolvers"
+
 
 def _capture() -> providers.Parts:
-    added = {name: resolver for name, resolver in _resolvers().items() if not name.startswith("oc.")}
-    return providers.Parts({f"resolver {name}": Call(_set_resolver, name, each) for name, each in added.items()})
-
-
-def _resolvers() -> dict[str, Any]:
-    return importlib.import_module("omegaconf.basecontainer").BaseContainer._resolvers
-
-
-def _set_resolver(name: str, resolver: Any) -> None:
-    _resolvers()[name] = resolver
+    added = {name: each for name, each in pkgutil.resolve_name(_RESOLVERS).items() if not name.startswith("oc.")}
+    return providers.Parts({f"resolver {name}": Call(set_entry, _RESOLVERS, name, added[name]) for name in added})
 
 
 providers.register_parts("omegaconf", _capture)
