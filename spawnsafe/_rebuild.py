@@ -158,12 +158,8 @@ def by_value_class(token: str, namesake: tuple[str, str] | None, make: Callable[
 
 def class_without_hook(owner: type, make: Callable[..., type], *args: Any) -> type:
     """Only in format 1: make a class whose base demands keywords in `__init_subclass__`."""
-    hook = vars(owner)["__init_subclass__"]
-    type.__setattr__(owner, "__init_subclass__", classmethod(ignore))
-    try:
+    with _subclass_hooks_off((owner,)):
         return make(*args)
-    finally:
-        type.__setattr__(owner, "__init_subclass__", hook)
 
 
 def empty_class(metaclass: Any, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:

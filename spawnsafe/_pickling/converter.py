@@ -66,6 +66,20 @@ class Unsendable(pickle.PicklingError):
 Conversion = Callable[[Any, "Converter"], Reduction]
 
 
+def first_of(*conversions: Conversion | None) -> Conversion | None:
+    """Return a conversion that tries these in turn, until one gives something other than NotImplemented."""
+    if len(chain := list(filter(None, conversions))) < 2:
+        return chain[0] if chain else None
+
+    def convert(obj: Any, converter: Converter) -> Reduction:
+        for conversion in chain:
+            if (reduction := conversion(obj, converter)) is not NotImplemented:
+                return reduction
+        return NotImplemented
+
+    return convert
+
+
 class Note(NamedTuple):
     """A conversion that was made, or something that the user should hear of."""
 
@@ -133,10 +147,6 @@ class Converter:
         # Weak references: the targets met in this pass, and the ids of those that an earlier pass found in the graph.
         self.weak_targets: dict[int, object] = {}
         self.travelling = travelling
-        # Code: by the id of the original, which is kept too. Sending one Call twice makes one object over there.
-        self.namespaces: dict[int, tuple[Call, bool, dict[str, Any]]] = {}
-        self.cells: dict[int, tuple[Call, object]] = {}
-        self.sent_sources: set[str] = set()
         # The functions and classes that a child gets, and whether each came only as the class of an instance.
         self.code: list[tuple[Any, bool]] = []
         self.reachable = ReachableCode(start.packages)

@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import pickle
 import pkgutil
 import sys
 import types
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Converter, Reduction
+from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Reduction
 from spawnsafe._pickling.destination import Destination
+from spawnsafe._pickling.pack import Packer
 from spawnsafe._pickling.reducers import find_code_conversion
 from spawnsafe._project.receiver_imports import ReceiverImports, module_code, resolves
 
@@ -46,21 +45,11 @@ class _WithoutLateNames(ReceiverImports):
         return super().can_import(thing) and not _is_late(thing)
 
 
-class _Pickler(ForkingPickler):
-    converter: Converter
-
-    def reducer_override(self, obj: Any) -> Reduction:
-        return self.converter.reduce(obj)
-
-
 @functools.lru_cache(maxsize=256)
 def _by_value(thing: Any) -> bytes | None:
-    pickler = _Pickler(stream := io.BytesIO())
-    pickler.converter = Converter(Destination.MESSAGE, _WithoutLateNames(None, True, True), find_code_conversion)
-    with contextlib.suppress(Exception):  # the name may do after all
-        pickler.dump(thing)
-        return stream.getvalue()
-    return None
+    receiver = _WithoutLateNames.with_all_names()
+    payload = Packer(thing, Destination.MESSAGE, receiver, find_conversion=find_code_conversion).pack()
+    return None if payload.culprits else payload.stream.getvalue()  # with culprits, the name may do after all
 
 
 def _named_or_loaded(name: str, by_value: bytes) -> Any:

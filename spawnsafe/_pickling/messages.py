@@ -95,10 +95,9 @@ class _MessagePickler(ForkingPickler):
     tensors: MessageTensors | None = None
     reader: Reader | None = None
     converter: Converter | None = None
-    # The script's functions and classes that went by name.
-    by_name: tuple[Any, ...] = ()
-    # Those classes that came as the class of an instance, which pickle meets just before.
-    instance_classes: tuple[type, ...] = ()
+    # The script's functions and classes that went by name, and whether each came as the class of an instance.
+    by_name: tuple[tuple[Any, bool], ...] = ()
+    # Pickle meets an instance just before its class.
     latest_type: Any = None
     # Set when something went by value whose name the reader surely lacks.
     sent_missing_name = False
@@ -124,13 +123,12 @@ class _MessagePickler(ForkingPickler):
             return NotImplemented
         imports = self.find_reader().imports
         if type(obj) is types.MethodType and imports.can_import(obj.__func__):
-            self.by_name += (obj.__func__,)
+            self.by_name += ((obj.__func__, False),)
         elif module in MAIN_NAMES and resolves(obj):
             if not imports.can_import(obj):
                 self.sent_missing_name |= imports.script is None or imports.is_guarded(obj)
             elif not imports.trusts_main:
-                self.by_name += (obj,)
-                self.instance_classes += obj.__mro__ if obj is self.latest_type else ()
+                self.by_name += ((obj, obj is self.latest_type),)
                 return NotImplemented
         if self.converter is None:
             self.converter = Converter(Destination.MESSAGE, imports, find_code_conversion)
@@ -160,10 +158,18 @@ def _with_what_the_task_lacks(stream: io.BytesIO, pickler: _MessagePickler, impo
     missing = _missing_globals(pickler, imports)
     is_converted = pickler.converter is not None and bool(pickler.converter.notes)
     take_state = imports.state_step(imports) if imports.state_step and (missing or is_converted) else None
-    _append_guarded_globals(stream, [name for name in missing if name not in (imports.inherited or ())], imports)
-    if take_state is None:
+    pickles = _pickle_globals([name for name in missing if name not in (imports.inherited or ())], imports)
+    if take_state is None and not pickles:
         return stream.getbuffer()
-    return memoryview(pickle.dumps(Call(_rebuild.last, take_state, Call(pickle.loads, stream.getvalue()))))
+    return memoryview(pickle.dumps(Call(_load_task, take_state, stream.getvalue(), pickles)))
+
+
+def _load_task(state_taken: None, data: bytes, global_pickles: list[bytes]) -> Any:
+    task = pickle.loads(data)
+    for each in global_pickles:
+        with contextlib.suppress(Exception):  # a task that reads the global will raise NameError, as under stock
+            pickle.loads(each)
+    return task
 
 
 def for_another_pickler(task: Any, writer: Any) -> Any:
@@ -176,8 +182,8 @@ def for_another_pickler(task: Any, writer: Any) -> Any:
     return Call(_rebuild.last, imports.state_step(imports), task) if lacks_globals else task
 
 
-def _append_guarded_globals(stream: io.BytesIO, names: list[str], imports: ReceiverImports) -> None:
-    """Add some of the script's globals to a task's finished pickle."""
+def _pickle_globals(names: list[str], imports: ReceiverImports) -> list[bytes]:
+    """Return pickles that give a pool's worker some of the script's globals."""
     pickles = []
     for name in names:
         if name in (namespace := _rebuild.imported_globals("__main__")):
@@ -185,33 +191,17 @@ def _append_guarded_globals(stream: io.BytesIO, names: list[str], imports: Recei
             step = modules.provide(modules.globals_for(namespace, converter)[0], name, namespace[name], converter)
             with contextlib.suppress(Exception):  # stock would not have sent it, so it must not fail the task
                 pickles.append(bytes(_dumps_for(Reader(imports), step, None, _GlobalPickler)))
-    if pickles:
-        # Continue the finished pickle: its STOP becomes a MARK, and the second STOP drops all above that mark.
-        stream.seek(-1, io.SEEK_END)
-        stream.write(pickle.MARK)
-        pickler = pickle.Pickler(stream)
-        pickler.fast = True  # no memo, whose numbers belong to the first pickle
-        pickler.dump(Call(_load_globals, pickles))
-        stream.seek(-1, io.SEEK_END)
-        stream.write(pickle.POP_MARK + pickle.STOP)
+    return pickles
 
 
 def _missing_globals(pickler: _MessagePickler, imports: ReceiverImports) -> list[str]:
     """Return the globals that a task's named code reads, and that the worker's import did not bind."""
-    key = tuple(map(id, (*pickler.by_name, None, *pickler.instance_classes)))
+    key = tuple((id(thing), is_of_instance) for thing, is_of_instance in pickler.by_name)
     if key not in imports.missing_globals:
-        reachable = ReachableCode()
-        for thing in pickler.by_name:
-            reachable.add_class_of_instance(thing) if thing in pickler.instance_classes else reachable.add(thing)
+        inferred.search(pickler.by_name, reachable := ReachableCode())
         names = [read.name for read in inferred.missing_globals(reachable, imports.script)] if imports.script else []
         imports.missing_globals[key] = names, pickler.by_name
     return imports.missing_globals[key][0]
-
-
-def _load_globals(pickles: list[bytes]) -> None:
-    for data in pickles:
-        with contextlib.suppress(Exception):  # a task that reads the global will raise NameError, as under stock
-            pickle.loads(data)
 
 
 def _trace(task: Any, imports: ReceiverImports) -> Payload:

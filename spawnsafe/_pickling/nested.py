@@ -16,7 +16,7 @@ import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any
 
 from spawnsafe._pickling.converter import Call, Converter
 from spawnsafe._pickling.destination import Destination
@@ -40,17 +40,8 @@ class Record:
 
 # Pickles an object with the conversions.
 Pack = Callable[[Any, Destination, Record], bytes]
-
-
-class Outer(NamedTuple):
-    """The pass inside which a hook runs."""
-
-    converter: Converter
-    record: Record
-    pack: Pack
-
-
-_outer: contextvars.ContextVar[Outer | None] = contextvars.ContextVar("outer", default=None)
+# While this thread packs: `_pickled`, bound to that pass.
+_outer: contextvars.ContextVar[Callable[..., bytes] | None] = contextvars.ContextVar("outer", default=None)
 
 
 class _PlainPickler(pickle.Pickler):
@@ -68,8 +59,10 @@ class _PlainPickler(pickle.Pickler):
         return NotImplemented
 
 
-def _pickled(outer: Outer, destination: Destination, obj: Any, /, *args: Any, **kwargs: Any) -> bytes:
-    converter, record, pack = outer
+def _pickled(
+    converter: Converter, pack: Pack, destination: Destination, obj: Any, /, *args: Any, **kwargs: Any
+) -> bytes:
+    record = converter.reductions[Record]
     pickler = _PlainPickler(stream := io.BytesIO(), *args, **kwargs)
     if destination is Destination.NESTED:
         pickler.dispatch_table = ForkingPickler(stream).dispatch_table
@@ -89,34 +82,34 @@ def _pickled(outer: Outer, destination: Destination, obj: Any, /, *args: Any, **
     return stream.getvalue()
 
 
-def _for_a_hook() -> Outer | None:
-    """Return the pack that this thread is in, unless the wrapper that asks was called by spawnsafe itself."""
+def _for_a_hook() -> Callable[..., bytes] | None:
+    """Return what pickles for this thread's pack, unless the wrapper that asks was called by spawnsafe itself."""
     frame: Any = inspect.currentframe()
     return None if str(frame.f_back.f_back.f_globals.get("__name__")).startswith("spawnsafe.") else _outer.get()
 
 
 def _dumps(stock: Any, obj: Any, *args: Any, **kwargs: Any) -> bytes:
-    if (outer := _for_a_hook()) is None:
+    if (pickled := _for_a_hook()) is None:
         return stock(obj, *args, **kwargs)
-    return _pickled(outer, Destination.BYTES, obj, *args, **kwargs)
+    return pickled(Destination.BYTES, obj, *args, **kwargs)
 
 
 def _dump(stock: Any, obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
-    if (outer := _for_a_hook()) is None or type(file) is not io.BytesIO:  # a real file has other readers
+    if (pickled := _for_a_hook()) is None or type(file) is not io.BytesIO:  # a real file has other readers
         return stock(obj, file, *args, **kwargs)
-    file.write(_pickled(outer, Destination.BYTES, obj, *args, **kwargs))
+    file.write(pickled(Destination.BYTES, obj, *args, **kwargs))
     return None
 
 
 def _forking_dumps(stock: Any, cls: type, obj: Any, protocol: int | None = None) -> memoryview:
-    if (outer := _for_a_hook()) is None or cls is not ForkingPickler:  # a subclass has its own reducers
+    if (pickled := _for_a_hook()) is None or cls is not ForkingPickler:  # a subclass has its own reducers
         return stock.__func__(cls, obj, protocol)
-    return memoryview(_pickled(outer, Destination.NESTED, obj, protocol))
+    return memoryview(pickled(Destination.NESTED, obj, protocol))
 
 
 def _forking_dump(pickler: ForkingPickler, obj: Any) -> None:
-    if (outer := _for_a_hook()) is not None and type(pickler) is ForkingPickler:
-        obj = Call(pickle.loads, _pickled(outer, Destination.NESTED, obj))  # the pickler does not tell its file
+    if (pickled := _for_a_hook()) is not None and type(pickler) is ForkingPickler:
+        obj = Call(pickle.loads, pickled(Destination.NESTED, obj))  # the pickler does not tell its file
     super(ForkingPickler, pickler).dump(obj)
 
 
@@ -165,7 +158,7 @@ def converting(converter: Converter, pack: Pack) -> Iterator[None]:
         record.has_unconverted_failure = False
         for key in [key for key, answer in answers.items() if answer is not record and answer.raised]:
             del answers[key]
-    token = _outer.set(Outer(converter, record, pack))
+    token = _outer.set(functools.partial(_pickled, converter, pack))
     try:
         with _patches:
             yield

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple, Protocol
 
 from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._pickling import containers, nested, reducers
-from spawnsafe._pickling.converter import PROTOCOL, Call, Conversion, Converter, Note, OptionalStep, PersistentId
+from spawnsafe._pickling.converter import (
+    PROTOCOL,
+    Call,
+    Conversion,
+    Converter,
+    Note,
+    OptionalStep,
+    PersistentId,
+    Unsendable,
+)
 from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.load import Descriptor
 from spawnsafe._pickling.object_path import ObjectPath
@@ -42,8 +51,16 @@ class FastPickler(pickle.Pickler):
 
     def write(self, obj: Any, location: ObjectPath | None = None, optional: bool = False) -> bool:
         if optional:
-            self._copies[id(obj)] = None  # `forget_from` looks for this very list
-        self.dump(obj)
+            self._copies[id(obj)] = None  # this very list must be in the memo, where it marks the start of its step
+        try:
+            self.dump(obj)
+        except Exception as error:
+            if not optional or isinstance(error, RecursionError | MemoryError):
+                raise
+            memo = self.memo.copy()
+            end = memo[id(obj)][0]
+            self.memo = {key: entry for key, entry in memo.items() if entry[0] < end}
+            return False
         return True
 
     def reached(self) -> Container[int]:
@@ -57,22 +74,16 @@ class FastPickler(pickle.Pickler):
             self._copies[id(obj)] = None
         self.memo = memo
 
-    def forget_from(self, first: object) -> None:
-        """Forget an object that has been written, and all that were written after it."""
-        memo = self.memo.copy()
-        end = memo[id(first)][0]
-        self.memo = {key: entry for key, entry in memo.items() if entry[0] < end}
 
+class _HookedPickler(FastPickler):
+    """The same with a `persistent_id`. That costs a call for every object, so only a pickler that needs it has one."""
 
-def fast_pickler(stream: io.BytesIO, converter: Converter, persistent_id: PersistentId | None) -> FastPickler:
-    copies: dict[int, Any] = {}
-    if persistent_id is None and converter.destination.is_child and containers.may_change():
-        persistent_id = containers.copier(copies)
-    if persistent_id is None:
-        return FastPickler(stream, converter, copies)
-    # The hook costs a call for every object, so only a pickler that needs it has one.
-    hooked = type("FastPickler", (FastPickler,), {"persistent_id": staticmethod(persistent_id)})
-    return hooked(stream, converter, copies)
+    # This hides the base's descriptor, which is read-only in Python 3.13.0 and forgotten by `__init__` before that.
+    persistent_id: Any = None
+
+    def __init__(self, stream: io.BytesIO, converter: Converter, copies: dict[int, Any], hook: PersistentId) -> None:
+        self.persistent_id = hook
+        super().__init__(stream, converter, copies)
 
 
 class NotInherited(NamedTuple):
@@ -126,12 +137,15 @@ class Writer:
     """Writes the pickles of one payload. They share a memo, so an object that several of them hold stays one."""
 
     def __init__(self, payload: Payload, trace: bool, persistent_id: PersistentId | None = None) -> None:
-        self.payload = payload
+        self.payload, stream, converter = payload, payload.stream, payload.converter
         self.pickler: FastPickler | TracingPickler
+        copies: dict[int, Any] = {}
         if trace:
-            self.pickler = payload.tracer = TracingPickler(payload.stream, payload.converter, persistent_id)
+            self.pickler = payload.tracer = TracingPickler(stream, converter, persistent_id)
+        elif persistent_id or (converter.destination.is_child and containers.may_change()):
+            self.pickler = _HookedPickler(stream, converter, copies, persistent_id or containers.copier(copies))
         else:
-            self.pickler = fast_pickler(payload.stream, payload.converter, persistent_id)
+            self.pickler = FastPickler(stream, converter, copies)
 
     def write_root(self, root: Any) -> None:
         start = self.payload.stream.tell()
@@ -143,34 +157,27 @@ class Writer:
         self.payload.root_descriptors = len(self.payload.descriptors)
 
     def write_optional(self, optional: OptionalStep) -> None:
-        """Write an optional step. The C pickler raises if it can't, so that the tracing pickler finds the path."""
-        start = self.payload.stream.tell()
-        if self.pickler.write([step_marker(start), optional.step], optional.location, optional=True):
-            self.payload.segments.append((range(start, self.payload.stream.tell()), optional.step.name))
+        """Write an optional step. If it is left out, the tracing pickler must make the payload, to say where it was."""
+        if not self._write_step(optional.step, optional.step.name, optional.location) and not self.payload.tracer:
+            raise Unsendable("unpicklable")
 
     def try_write(self, step: Any, name: str) -> bool:
         """Write a step, or leave no trace of it and return False. A step without a name may fail to load silently."""
-        stream, converter, pickler = self.payload.stream, self.payload.converter, self.pickler
-        start, wrapper = stream.tell(), [step_marker(stream.tell()), step]  # a list is memoized before its items
-        roll_back = converter.savepoint()
-        if isinstance(pickler, TracingPickler):
-            left_out = len(pickler.left_out)
-            if not (written := pickler.write(wrapper, optional=True)):
-                del pickler.left_out[left_out:]
-        else:
-            try:
-                written = pickler.write(wrapper, optional=True)
-            except (RecursionError, MemoryError):
-                raise
-            except Exception:
-                written = False
-                pickler.forget_from(wrapper)
-                stream.truncate(stream.seek(start))
-        if written:
+        written = self._write_step(step, name)
+        if not written and self.payload.tracer:
+            self.payload.tracer.left_out.pop()  # the caller says so, if it matters
+        return written
+
+    def _write_step(self, step: Any, name: str, location: ObjectPath | None = None) -> bool:
+        stream, roll_back = self.payload.stream, self.payload.converter.savepoint()
+        start = stream.tell()
+        # A list is memoized before its items.
+        if written := self.pickler.write([step_marker(start), step], location, optional=True):
             self.payload.segments.append((range(start, stream.tell()), name))
-            return True
-        roll_back()
-        return False
+        else:
+            stream.truncate(stream.seek(start))
+            roll_back()
+        return written
 
 
 class State(Protocol):

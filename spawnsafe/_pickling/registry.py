@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._pickling import hosts, plugins
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, first_of
 
 
 class AcrossFork(NamedTuple):
@@ -59,11 +59,8 @@ def find(cls: type, converter: Converter, built_in: Conversion | None = None) ->
             _send_user_reducers(converter)
     _activate(cls)
     reducers = (*_matching(cls, _user_reducers), *_matching(cls, _plugin_reducers))
-    chain: list[Conversion] = [functools.partial(_use_reducer, reducer) for reducer in reducers]
-    chain += _matching(cls, _conversions)
-    if not chain:
-        return built_in
-    return functools.partial(_first_to_accept, [*chain, built_in] if built_in else chain)
+    registered = [functools.partial(_use_reducer, reducer) for reducer in reducers]
+    return first_of(*registered, *_matching(cls, _conversions), built_in)
 
 
 def fork_rule(cls: type) -> Callable[[Any], AcrossFork | None] | None:
@@ -111,10 +108,3 @@ def _use_reducer(reducer: Callable[[Any], Reduction], obj: Any, converter: Conve
     if reduction is not NotImplemented:
         converter.note("registered-reducer", obj)
     return reduction
-
-
-def _first_to_accept(chain: list[Conversion], obj: Any, converter: Converter) -> Reduction:
-    for conversion in chain:
-        if (reduction := conversion(obj, converter)) is not NotImplemented:
-            return reduction
-    return NotImplemented

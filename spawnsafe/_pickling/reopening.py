@@ -18,13 +18,12 @@ from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, then
 from spawnsafe._platform import open_files
 from spawnsafe._platform.open_files import OpenFile, OpenFiles
+from spawnsafe._project.sources import is_older_than_process as is_older_than_process
 from spawnsafe._upstream import mp_internals
 
 # Returns the call that makes the object again, or None to leave the object to pickle.
 Recipe = TypeVar("Recipe", bound=Callable[[Any, Converter], Call | None])
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
-# In seconds. The start of a process is counted from the boot, whose time is rounded.
-_CLOCK_ERROR = 2
 
 
 class FileGone(Unsendable):
@@ -185,14 +184,6 @@ def path_of_name(name: Any, converter: Converter, kept_open: bool = True) -> str
     if not found or (file := found.pop()).is_deleted:
         raise FileGone(path)
     return file.path
-
-
-def is_older_than_process(path: str) -> bool:
-    """Return whether a file is sure to be as it was when this process read it, whenever that was."""
-    import psutil
-
-    status = os.stat(path)
-    return max(status.st_mtime, status.st_ctime) < psutil.Process().create_time() - _CLOCK_ERROR
 
 
 def require_unchanged(path: str, image: Callable[[], bytes]) -> None:

@@ -81,15 +81,14 @@ class TracingPickler:
         self._memo.update({id(obj): self._memo[id(stand_in)] for obj, stand_in in stand_ins})
 
     def write(self, obj: Any, location: ObjectPath | None = None, optional: bool = False) -> bool:
-        """Write one pickle. An optional one that can't be written leaves no trace, and gives False."""
-        start, memoized, attachments = self._stream.tell(), len(self._kept), len(self._converter.attachments)
+        """Write one pickle. An optional one that can't be written gives False, and the caller removes its bytes."""
+        start, memoized = self._stream.tell(), len(self._kept)
         self._write(pickle.PROTO + bytes([PROTOCOL]) + pickle.FRAME + bytes(8))
         body = self._stream.tell()
         failure = self._walk(obj, location, optional)
         if failure is not None:
-            if not self._converter.speculating:
-                self.left_out.append(failure)
-            self._roll_back(start, memoized, attachments)
+            self.left_out.append(failure)
+            self._forget(start, memoized)
             return False
         self._write(pickle.STOP)
         with self._stream.getbuffer() as view:
@@ -161,13 +160,9 @@ class TracingPickler:
         if len(stream) >= _SMALLEST_PART or attachments:
             self.parts.append(Part(location, stream, attachments))
 
-    def _roll_back(self, position: int, memoized: int, attachments: int) -> None:
-        self._stream.seek(position)
-        self._stream.truncate()
+    def _forget(self, position: int, memoized: int) -> None:
         while len(self._kept) > memoized:
             del self._memo[id(self._kept.pop())]
-        while len(self._converter.attachments) > attachments:
-            self._converter.attachments.popitem()
         while self.parts and self.parts[-1].stream.start >= position:
             self.parts.pop()
 

@@ -1,32 +1,24 @@
-"""Sorts the loaded modules into the project's and the libraries'."""
+"""The loaded modules: which are the project's and which the libraries', and waiting for one to be imported."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import types
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
-from spawnsafe._base.inspection import instance_dict, names_in, namespace_of
+from spawnsafe._base.import_hooks import ImportHook
+from spawnsafe._base.inspection import names_in, namespace_of
 from spawnsafe._project import main_script
-from spawnsafe._project.bytecode import attribute_uses
+from spawnsafe._project.functions import attribute_uses, unwrap_descriptor
 from spawnsafe._project.origin import is_project
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals, python_internals
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_INNER_FUNCTION = {
-    classmethod: "__func__",
-    staticmethod: "__func__",
-    types.MethodType: "__func__",
-    property: "fget",
-    functools.partial: "func",
-    functools.partialmethod: "func",
-    functools.cached_property: "func",
-}
-CODE_TYPES = frozenset({types.FunctionType, python_internals.lru_cache_type(), *_INNER_FUNCTION})
 
 
 class Project:
@@ -62,25 +54,25 @@ class Project:
         return names
 
 
+def when_imported(names: Iterable[str], action: Callable[[str], object]) -> None:
+    """Call `action(name)` for each module: now if it is loaded, and otherwise once something has imported it."""
+    waiting = set(names)
+
+    @contextlib.contextmanager
+    def then_act(name: str, module: types.ModuleType) -> Iterator[None]:
+        yield
+        waiting.discard(name)
+        action(name)
+
+    for name in waiting & sys.modules.keys():
+        waiting.discard(name)
+        action(name)
+    if waiting:
+        sys.meta_path.insert(0, ImportHook(waiting, then_act))
+
+
 def is_dunder(name: object) -> bool:
     return not isinstance(name, str) or name[:2] == "__" == name[-2:]
-
-
-def unwrap_descriptor(value: Any) -> Any:
-    """Return the function inside a method, a property or a partial. Any other value is returned as it is."""
-    while type(value) in _INNER_FUNCTION:
-        value = getattr(value, _INNER_FUNCTION[type(value)])
-    return value
-
-
-def layers_of(value: Any) -> list[Any]:
-    """Return a function with all that it wraps, outermost first."""
-    layers = [unwrap_descriptor(value)]
-    while len(layers) < 20 and not isinstance(layers[-1], type):
-        if not callable(inner := instance_dict(layers[-1]).get("__wrapped__")):
-            break
-        layers.append(unwrap_descriptor(inner))
-    return layers
 
 
 def _text(value: object) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import names_in, namespace_of
-from spawnsafe._project.bytecode import attribute_uses
+from spawnsafe._project.functions import attribute_uses
 from spawnsafe._project.origin import is_project
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._upstream import mp_internals

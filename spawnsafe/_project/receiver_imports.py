@@ -7,14 +7,15 @@ import importlib.machinery
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from spawnsafe._base.inspection import namespace_of
+from spawnsafe._project.functions import functions_in
 from spawnsafe._project.main_guard import Guard
 from spawnsafe._project.main_script import Script
 from spawnsafe._rebuild import MAIN_NAMES
-from spawnsafe._upstream import mp_internals, python_internals
+from spawnsafe._upstream import mp_internals
 
 
 class ReceiverImports:
@@ -35,7 +36,7 @@ class ReceiverImports:
         self.state_step: Callable[[ReceiverImports], Any] | None = None
         self.has_earlier = False  # whether another child already reads the same queue
         # For a pool's tasks: the globals that the receiver lacks, by the ids of the code that reads them.
-        self.missing_globals: dict[tuple[int, ...], tuple[list[str], object]] = {}
+        self.missing_globals: dict[object, tuple[list[str], object]] = {}
 
     @classmethod
     def with_all_names(cls) -> ReceiverImports:
@@ -83,14 +84,15 @@ class ReceiverImports:
         if thing.__module__ in MAIN_NAMES and not self.trusts_main:
             top_name = thing.__qualname__.partition(".")[0]
             return self.script is not None and self.script.binds(top_name) and not self.is_guarded(thing)
-        return self.can_import_module(thing.__module__) and (self.trusts_main or not self._is_patched_in(thing))
+        # A function of the script may have taken a library's name.
+        return self.can_import_module(thing.__module__) and (self.trusts_main or not _is_from_script(thing))
 
     def is_guarded(self, thing: Any) -> bool:
         """Return whether the script defines it where an import does not reach."""
         script = self.script
         if script is None or thing.__module__ not in MAIN_NAMES:
             return False
-        codes = [function.__code__ for function in script_functions(thing)]
+        codes = [function.__code__ for function in functions_in(thing) if _is_from_script(function)]
         if not isinstance(thing, type):
             return any(map(script.is_guarded, codes))
         # A top-level class may have had a method patched in, and a guarded one may have none to judge by.
@@ -111,10 +113,6 @@ class ReceiverImports:
         script = self.script
         return script is not None and script.binds(name) and name not in {*script.under_guard, *script.setters}
 
-    def _is_patched_in(self, thing: Any) -> bool:
-        """Return whether this is a function of the script that has taken a library's name."""
-        return type(thing) is types.FunctionType and thing.__globals__.get("__name__") in MAIN_NAMES
-
     def _is_findable(self, name: str) -> bool:
         file = namespace_of(sys.modules[name]).get("__file__")
         if isinstance(file, str) and not file.endswith(".py"):
@@ -127,6 +125,10 @@ class ReceiverImports:
             # A package may make submodules while it is imported; those have no file.
             return file is None and (bool(parent) or spec is not None)
         return file is None or not spec.has_location or os.path.realpath(spec.origin) == os.path.realpath(file)
+
+
+def _is_from_script(thing: Any) -> bool:
+    return type(thing) is types.FunctionType and thing.__globals__.get("__name__") in MAIN_NAMES
 
 
 def _find_spec(name: str, path: Any) -> importlib.machinery.ModuleSpec | None:
@@ -176,14 +178,3 @@ def is_registered_by_value(module: str) -> bool:
     """Return whether `cloudpickle.register_pickle_by_value` was given this module, or a package above it."""
     registry = getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", set)
     return any(module == name or module.startswith(f"{name}.") for name in registry())
-
-
-def script_functions(thing: Any) -> Iterator[types.FunctionType]:
-    """Return the script's own functions that a function wraps or is, or that a class defines."""
-    for member in list(vars(thing).values()) if isinstance(thing, type) else [thing]:
-        for _ in range(8):  # decorators deep enough; `__wrapped__` can be a cycle
-            if type(member) is types.FunctionType and member.__globals__.get("__name__") in MAIN_NAMES:
-                yield member
-            if type(member) not in (types.FunctionType, classmethod, staticmethod, python_internals.lru_cache_type()):
-                break
-            member = getattr(member, "__wrapped__", None)

@@ -18,12 +18,15 @@ from typing import IO, Any
 
 from spawnsafe._platform import system
 from spawnsafe._project import main_guard
-from spawnsafe._project.modules import Project, layers_of
+from spawnsafe._project.functions import functions_of_module
+from spawnsafe._project.modules import Project
 from spawnsafe._upstream.python_internals import nested_code
 
 # The attribute of a module's loader that holds its code. A reload makes a new loader, and so takes the new code.
 _CODE = "_spawnsafe_code"
 _BYTECODE_HEADER = 16
+# In seconds. The start of a process is counted from the boot, whose time is rounded.
+_CLOCK_ERROR = 2
 
 
 def keep(project: Project) -> list[str]:
@@ -47,22 +50,23 @@ def _code_as_run(name: str, namespace: dict[str, Any], loader: SourceFileLoader)
     if frames and frames[0].namespace is namespace:
         return frames[0].code
     with contextlib.suppress(OSError, SyntaxError, ValueError, ImportError):
-        status = os.stat(loader.path)
-        if max(status.st_ctime, status.st_mtime) < _start_time():
+        if is_older_than_process(loader.path):
             return loader.get_code(loader.name)
+    codes = (function.__code__ for function in functions_of_module(namespace))
+    running = {_meaning(code) for code in codes if code.co_filename == loader.path}
     for read in (_compiled_code, _cached_code):  # the import may have left the bytecode of the file as it was
         with contextlib.suppress(OSError, SyntaxError, ValueError, EOFError, NotImplementedError):
-            code = read(loader.path)
-            if set(map(_meaning, _running_code(namespace, loader.path))) <= set(map(_meaning, _all_code(code))):
+            if running <= set(map(_meaning, _all_code(code := read(loader.path)))):
                 return code
     return None
 
 
-@functools.cache
-def _start_time() -> float:
+def is_older_than_process(path: str) -> bool:
+    """Return whether a file is sure to be as it was when this process read it, whenever that was."""
     import psutil
 
-    return psutil.Process().create_time() - 2  # it is only accurate to a second
+    status = os.stat(path)
+    return max(status.st_mtime, status.st_ctime) < psutil.Process().create_time() - _CLOCK_ERROR
 
 
 def _cached_code(path: str) -> types.CodeType:
@@ -71,15 +75,6 @@ def _cached_code(path: str) -> types.CodeType:
 
 def _compiled_code(path: str) -> types.CodeType:
     return compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
-
-
-def _running_code(namespace: dict[str, Any], path: str) -> Iterator[types.CodeType]:
-    values = list(namespace.values())
-    classes = [value for value in values if issubclass(type(value), type)]
-    values += [each for cls in classes if cls.__module__ == namespace.get("__name__") for each in vars(cls).values()]
-    for function in (layer for value in values for layer in layers_of(value)):
-        if type(function) is types.FunctionType and function.__code__.co_filename == path:
-            yield function.__code__
 
 
 def _all_code(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -13,7 +13,8 @@ from typing import Any
 
 from spawnsafe._base.inspection import definer, instance_dict, slots
 from spawnsafe._pickling.converter import Call
-from spawnsafe._project.modules import ATOMS, CODE_TYPES, Project, layers_of
+from spawnsafe._project.functions import CODE_TYPES, layers_of
+from spawnsafe._project.modules import ATOMS, Project
 
 _MOST_LEAVES, _MOST_ITEMS, _MOST_DEPTH, _MOST_BYTES = 2000, 300, 7, 4096
 
@@ -62,9 +63,8 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
     if issubclass(cls, types.ModuleType | logging.Logger):
         return [cls.__qualname__], []
     if cls is types.GeneratorType:  # where it is paused, and with which variables
-        return [value.gi_frame and value.gi_frame.f_lasti], list(
-            value.gi_frame.f_locals.items() if value.gi_frame else ()
-        )
+        frame = value.gi_frame
+        return ([frame.f_lasti], list(frame.f_locals.items())) if frame else ([None], [])
     if cls is Call:
         return [], list(enumerate(value.args))
     if cls.__module__.startswith(("torch", "pathlib")) and definer(cls, "__hash__"):  # a dtype, a device or a path

@@ -13,7 +13,6 @@ import enum
 import functools
 import linecache
 import sys
-import threading
 import types
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,8 +23,10 @@ from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call, Converter
 from spawnsafe._pickling.pack import NotInherited
 from spawnsafe._pickling.reducers.modules import globals_for, resolve_lazy_import
+from spawnsafe._pickling.reducers.threads import LOCK, RLOCK, new_variable
 from spawnsafe._project.class_names import other_name
-from spawnsafe._project.modules import ATOMS, Project, is_dunder, layers_of, unwrap_descriptor
+from spawnsafe._project.functions import layers_of, unwrap_descriptor
+from spawnsafe._project.modules import ATOMS, Project, is_dunder
 from spawnsafe._state import fields
 from spawnsafe._state.fields import Kind
 from spawnsafe._state.libraries import Libraries, Patch
@@ -35,10 +36,10 @@ from spawnsafe._upstream import python_internals
 # Larger or deeper containers are filled in one step, by the C pickler.
 _MAX_FIELDS = 200
 _MAX_DEPTH = 6
-_MAX_NESTED_TWINS = 2000
+_MAX_NESTED_COUNTERPARTS = 2000
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, set, collections.deque)
-_LOCKS = {type(threading.Lock()): _rebuild.lock, type(threading.RLock()): _rebuild.rlock}
+_LOCKS = {LOCK: _rebuild.lock, RLOCK: _rebuild.rlock}
 
 
 class Step(NamedTuple):
@@ -123,6 +124,15 @@ def state_of_class(cls: type, project: Project) -> dict[str, Any]:
     return found
 
 
+def state_by_path(namespace: dict[str, Any], project: Project) -> dict[str, Any]:
+    """Return a module's globals, and the attributes of the classes that it defines as "Class.name"."""
+    found = state_of_module(namespace)
+    for name, cls in list(found.items()):
+        if issubclass(type(cls), type) and cls.__module__ == namespace["__name__"]:
+            found.update({f"{name}.{key}": value for key, value in state_of_class(cls, project).items()})
+    return found
+
+
 def modules_to_send(project: Project) -> dict[str, dict[str, Any]]:
     """Return the project's modules, except those that are being imported and test files that are not running."""
     running, frame = set(), sys._getframe()
@@ -162,15 +172,12 @@ class Discovery:
                 self.plan.unimported[name] = namespace
         for patch in patches:
             self._add_patch(*patch)
-        self._drain()
+        while self._pending:  # breadth first, so that an object's counterpart is looked for at its shortest path
+            self._visit(*self._pending.popleft())
         for owner, name, value in unread:  # last, since any of them may have turned out to have a counterpart
             step = self._step_for(owner._replace(source=None), name, value)
             self.plan.unread += [step] if step else []
         return self.plan
-
-    def _drain(self) -> None:
-        while self._pending:  # breadth first, so that an object's counterpart is looked for at its shortest path
-            self._visit(*self._pending.popleft())
 
     def _add_module(self, name: str, namespace: dict[str, Any]) -> list[tuple[Owner, str, Any]]:
         """Queue a module's globals. Return the data that no child seems to need."""
@@ -184,11 +191,9 @@ class Discovery:
         owner, imported, unbound, unread = Owner(target, source, "item", name, (namespace, "")), {}, {}, []
         for key, value in state_of_module(namespace).items():
             is_bound = name != "__main__" or (script is not None and script.binds(key))
-            is_code = source is not None and (
-                callable(value) if is_bound else type(value) in (type, types.FunctionType)
-            )
-            is_code = (is_code and not _is_model(value)) or (is_bound and bool(namespace_of(value)))
-            if not (is_code or self._usage.is_wanted(namespace, key, is_bound)):
+            is_definition = callable(value) if is_bound else type(value) in (type, types.FunctionType)
+            is_code = source is not None and is_definition and not _is_model(value)
+            if not (is_code or (is_bound and namespace_of(value)) or self._usage.is_wanted(namespace, key, is_bound)):
                 unread.append((owner, key, value))
             elif is_bound:
                 imported[key] = value
@@ -217,6 +222,10 @@ class Discovery:
             scope = self._project.modules[module], f"{cls.__qualname__}."
             owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}", scope, cls in self._usage.code.classes)
             self._pending.append((owner, state_of_class(cls, self._project)))
+            members: Any = cls.__members__ if isinstance(cls, enum.EnumMeta) else {}
+            for name, member in members.items():
+                values = {key: each for key, each in vars(member).items() if key[-1] != "_" and is_simple(each)}
+                self._visit(Owner(Call(getattr, cls, name), None, "attribute", f"{owner.path}.{name}"), values)
             names = [name for name in vars(cls) if name != "__slotnames__"]  # which the first pickling adds
             self.plan.last.append(Step(Call(fields.keep_only, cls, "attribute", names, True), owner.path))
 
@@ -307,11 +316,10 @@ class Discovery:
             return None
         borrows_name = (outer.__code__.co_name, outer.__globals__.get("__name__")) != (outer.__name__, outer.__module__)
         if defined is not None or (is_own and borrows_name and self._receiver.can_import(outer)):
-            home = globals_for(outer.__globals__, self._converter)[0]
+            module_globals = globals_for(outer.__globals__, self._converter)[0]
             names = outer.__module__, outer.__name__, outer.__qualname__, outer.__doc__
-            find = Call(
-                fields.counterpart_function, (owner.source, owner.kind, key), described, home, outer.__code__, names
-            )
+            source = owner.source, owner.kind, key
+            find = Call(fields.counterpart_function, source, described, module_globals, outer.__code__, names)
             self.plan.counterparts[id(outer)] = outer, find
             for kind in ("cell", "attribute"):
                 inner = Owner(outer, find, kind, step.path, None, step.is_read, owner.depth + 1)
@@ -325,17 +333,15 @@ class Discovery:
     def _add_counterpart(self, owner: Owner, key: Any, step: Step) -> bool:
         """Give the step's value a counterpart if it can have one, and queue its contents."""
         value, cls, place = step.value, type(step.value), (owner.source, owner.kind, key)
-        if cls in _LOCKS:
-            self.plan.counterparts[id(value)] = (
-                value,
-                Call(fields.counterpart_or, self._claimed, place, Call(_LOCKS[cls])),
-            )
-            self.plan.not_inherited.append(NotInherited("own-lock", step.path, cls, matters=False))
+        if cls in _LOCKS or cls is contextvars.ContextVar:
+            new = Call(_LOCKS[cls]) if cls in _LOCKS else Call(new_variable, value.name, {})
+            self.plan.counterparts[id(value)] = value, Call(fields.counterpart_or, self._claimed, place, new)
+            if cls in _LOCKS:
+                self.plan.not_inherited.append(NotInherited("own-lock", step.path, cls, matters=False))
+            elif value in contextvars.copy_context():
+                self.plan.copies.append(step._replace(call=Call(value.set, value.get())))
             return True
-        if cls is contextvars.ContextVar:
-            self._add_context_variable(value, place, step)
-            return True
-        too_many = owner.depth and len(self.plan.counterparts) > _MAX_NESTED_TWINS
+        too_many = owner.depth and len(self.plan.counterparts) > _MAX_NESTED_COUNTERPARTS
         if too_many or owner.depth > _MAX_DEPTH or not self._is_fillable(cls) or instance_dict(value) is value:
             return False
         base = native_base(cls)
@@ -352,14 +358,6 @@ class Discovery:
             contents = fields.read(value, "item") if base in _DICTS else list(base.__iter__(value))
             self.plan.copies.append(step._replace(call=Call(fields.fill, value, contents), holder=value, place=None))
         return True
-
-    def _add_context_variable(self, variable: Any, place: fields.Place, step: Step) -> None:
-        self.plan.counterparts[id(variable)] = (
-            variable,
-            Call(fields.counterpart_or, self._claimed, place, Call(fields.new_variable, variable.name)),
-        )
-        if variable in (context := contextvars.copy_context()):
-            self.plan.copies.append(step._replace(call=Call(fields.set_variable, variable, context[variable])))
 
     def _add_fields(self, owner: Owner) -> None:
         values = fields.read(owner.target, owner.kind)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import contextvars
 import ctypes
+import functools
 import gc
 import importlib
 import itertools
+import pickle
 import sys
 import types
 from collections.abc import Iterable, Mapping
@@ -21,8 +22,11 @@ from typing import Any, Literal
 from spawnsafe import _rebuild, _received
 from spawnsafe._base.inspection import instance_dict, namespace_of, native_base, slots
 from spawnsafe._pickling.tolerant_load import StartAgain
-from spawnsafe._project.modules import is_dunder, layers_of, unwrap_descriptor
+from spawnsafe._project.functions import layers_of, unwrap_descriptor
+from spawnsafe._project.modules import is_dunder, when_imported
 from spawnsafe._project.origin import is_project
+from spawnsafe._state.checksums import digest
+from spawnsafe._upstream.python_internals import closure_cells
 
 # A field is an item of a dictionary (a module's globals too), an attribute, or a variable in a function's closure.
 Kind = Literal["item", "attribute", "cell"]
@@ -37,7 +41,7 @@ def read(owner: Any, kind: Kind) -> dict[Any, Any]:
         return dict(_dict_type(owner).items(owner))
     if kind == "cell":
         values = {}
-        for name, cell in _cells(owner).items():
+        for name, cell in closure_cells(owner).items():
             with contextlib.suppress(ValueError):
                 values[name] = cell.cell_contents
         return values
@@ -63,7 +67,7 @@ def put(owner: Any, kind: Kind, key: Any, value: Any) -> None:
         if dict.get(owner, "__name__") == "__mp_main__" and owner is _rebuild.imported_globals("__main__"):
             vars(sys.modules["__main__"])[key] = value
     elif kind == "cell":
-        _cells(owner)[key].cell_contents = value
+        closure_cells(owner)[key].cell_contents = value
     elif isinstance(owner, type):
         if vars(owner).get(key, ABSENT) is not value:
             type.__setattr__(owner, key, value)
@@ -99,14 +103,6 @@ def remove(namespace: dict[str, Any], names: list[str]) -> None:
         namespace.pop(name, None)
 
 
-def new_variable(name: str) -> contextvars.ContextVar[Any]:
-    return contextvars.ContextVar(name)
-
-
-def set_variable(variable: contextvars.ContextVar[Any], value: Any) -> None:
-    variable.set(value)
-
-
 def register_overloads(place: Place, overloads: dict[type, Any]) -> None:
     """Give a `functools.singledispatch` function the overloads that the import has not registered."""
     function = get(*place)
@@ -133,10 +129,6 @@ def set_defaults(owner: Any, kind: Kind, defaults: dict[str, tuple[Any, Any]]) -
     for name, values in defaults.items():
         if type(function := unwrap_descriptor(present.get(name))) is types.FunctionType:
             function.__defaults__, function.__kwdefaults__ = values
-
-
-def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def _dict_type(owner: Any) -> Any:
@@ -177,6 +169,18 @@ def retry_imports() -> None:
     _failed_imports.clear()
     if any([optional_globals(name) is not None for name in failed]):  # noqa: C419  # each one is tried
         raise StartAgain
+
+
+def set_when_imported(values_by_module: dict[str, dict[str, bytes]]) -> None:
+    """Give modules that nothing seems to use their pickled globals and class attributes, should they be imported."""
+
+    def apply(name: str) -> None:
+        for path, data in values_by_module[name].items():
+            *owners, key = path.split(".")
+            with contextlib.suppress(Exception):
+                setattr(functools.reduce(getattr, owners, sys.modules[name]), key, pickle.loads(data))
+
+    when_imported(values_by_module, apply)
 
 
 class Claimed(dict[int, object]):
@@ -249,6 +253,24 @@ def put_unless_alike(place: Place, layers: list[Any], value: Any) -> None:
         put(*place, value)
 
 
+def keep_or_replace(place: Place, type_name: str, expected: int | None, is_read: bool, stand_in: Any) -> None:
+    """Keep what the import has made if it has the parent's type and, where one is given, the parent's digest.
+
+    This is for a global that is not sent. A stale value from the import would give a wrong result without a word.
+    """
+    found = get(*place)
+    if found is ABSENT and not is_read:
+        return
+    if type(found).__qualname__ != type_name or expected not in (None, digest(found)):
+        put(*place, stand_in)
+
+
+def keep_or_fill(container: Any, expected: int, contents: Any) -> None:
+    """Keep a container as the import has made it if that is like the parent's, or else give it these contents."""
+    if digest(container) != expected:
+        fill(container, contents)
+
+
 def put_library_global(place: Place, module: str, name: str, type_name: str) -> None:
     value = _rebuild.imported_global(module, name)
     if type(value).__qualname__ != type_name:
@@ -284,16 +306,6 @@ def original(module: str, qualname: str, layers: list[Any]) -> Any:
         return found
     gc.unfreeze()  # the collector does not list frozen objects
     return next(filter(is_it, gc.get_objects()))
-
-
-def private_storage(buffer: Any, device: str) -> Any:
-    """Return a storage on a copy-on-write buffer. A small one is copied, so that it can be resized."""
-    import torch
-
-    if not len(buffer):
-        return torch.UntypedStorage(0, device=device)
-    data = torch.frombuffer(buffer, dtype=torch.uint8)
-    return (data.clone() if len(buffer) < 1 << 20 else data).to(device).untyped_storage()
 
 
 def never_finalize(objects: list[Any]) -> None:

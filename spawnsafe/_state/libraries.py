@@ -13,7 +13,8 @@ import types
 from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
-from spawnsafe._project.modules import ATOMS, CODE_TYPES, Project, is_dunder
+from spawnsafe._project.functions import CODE_TYPES
+from spawnsafe._project.modules import ATOMS, Project, is_dunder
 from spawnsafe._upstream import python_internals
 
 _NEVER_STATE = frozenset(

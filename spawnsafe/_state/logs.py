@@ -9,15 +9,14 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import Any, NamedTuple
 
-from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.reducers.files import standard_stream
 from spawnsafe._platform import system
-from spawnsafe._project.modules import Project
+from spawnsafe._project.modules import Project, when_imported
 from spawnsafe._project.origin import is_project
 from spawnsafe._state.providers import Parts
 from spawnsafe._upstream import python_internals
@@ -58,7 +57,7 @@ def capture(per_process: Container[int]) -> Parts:
     loggers = {name: each for name, each in configured_loggers().items() if not _is_torch_default(name, each)}
     plain = [name for name in list(logging.root.manager.loggerDict) if name.partition(".")[0] != "torch"]
     parts["levels"] = Call(_set_loggers, [tuple(describe(*each)) for each in loggers.items()], plain)
-    parts.log_files += _open_files(loggers.values())
+    parts.log_files += [(stream, path) for stream, path in _streams_and_files() if stream is not None]
     made: dict[int, Any] = {}  # so that loggers which share a handler still do
     for name, logger in loggers.items():
         if logger.filters:
@@ -99,16 +98,14 @@ def _is_worth_sending(handler: logging.Handler) -> bool:
 
 def files() -> list[str]:
     """Return the paths of the files that handlers write to."""
-    handlers = (handler for logger in configured_loggers().values() for handler in logger.handlers)
-    return list(filter(None, map(file_of, handlers)))
+    return [path for _, path in _streams_and_files()]
 
 
-def _open_files(loggers: Iterable[logging.Logger]) -> Iterator[tuple[Any, str]]:
-    for handler in (handler for logger in loggers for handler in logger.handlers):
-        target = vars(handler).get("target")
-        handler = target if isinstance(target, logging.Handler) else handler
-        if (path := file_of(handler)) and (stream := vars(handler).get("stream")) is not None:
-            yield stream, path
+def _streams_and_files() -> Iterator[tuple[Any, str]]:
+    """Look at every open handler, since one behind a `QueueListener` or a `MemoryHandler` belongs to no logger."""
+    for handler in filter(None, [reference() for reference in list(vars(logging)["_handlerList"])]):
+        if not vars(handler).get("_closed") and (path := file_of(handler)):
+            yield vars(handler).get("stream"), path
 
 
 def file_of(handler: logging.Handler) -> str | None:
@@ -208,14 +205,7 @@ def _set_loggers(described: list[tuple[Any, ...]], others: list[str]) -> None:
     _apply(list(loggers.values()))
     # A library that is imported later sets up its loggers again, over what the parent chose for them.
     late = {name.partition(".")[0] for name in loggers} - sys.modules.keys()
-
-    @contextlib.contextmanager
-    def then_apply(package: str, module: Any) -> Iterator[None]:
-        yield
-        late.discard(package)
-        _apply([each for each in loggers.values() if each.name.partition(".")[0] == package])
-
-    sys.meta_path.insert(0, ImportHook(late, then_apply))
+    when_imported(late, lambda package: _apply([loggers[name] for name in loggers if name.split(".")[0] == package]))
 
 
 def _apply(loggers: list[Logger]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project import sources
-from spawnsafe._project.bytecode import attribute_uses
+from spawnsafe._project.functions import attribute_uses
 from spawnsafe._project.modules import Project
 from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._project.receiver_imports import module_code
@@ -22,7 +22,7 @@ from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._report.report import Report, warn
 from spawnsafe._state import findings, logs, providers, random_streams, settings
 from spawnsafe._state.checksums import checksums, digest, is_changed_in_place
-from spawnsafe._state.discovery import modules_to_send, state_of_class, state_of_module
+from spawnsafe._state.discovery import modules_to_send, state_by_path
 from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._upstream.python_internals import global_uses
 
@@ -40,11 +40,14 @@ class Piece(NamedTuple):
         return f"{self.module}.{self.name}" if self.is_global else self.name
 
 
+Checksums = Mapping[Piece, frozenset[int]]
+
+
 class Manifest(NamedTuple):
     """A process's state, without its values."""
 
     modules: frozenset[str]
-    checksums: Mapping[Piece, frozenset[int]]
+    checksums: Checksums
 
 
 def of_everything() -> Manifest:
@@ -57,8 +60,7 @@ def lacked_by(child: Manifest) -> list[str]:
     """Return the names of what this process has set and a child has not."""
     project = Project()
     values = dict([*_globals(project), *_settings(project)])
-    parent = Manifest(frozenset(), {piece: checksums(value) for piece, value in values.items()})
-    return _differences(parent, child, values, project)
+    return _differences({piece: checksums(value) for piece, value in values.items()}, child, values, project)
 
 
 def failure_notes(child: Manifest) -> list[str]:
@@ -91,7 +93,7 @@ def warn_of_stale_reads(parent: Manifest, is_the_one_to_tell: Callable[[], bool]
         project = Project()
         values = {piece: value for piece, value in _globals(project) if piece in parent.checksums}
         own = Manifest(frozenset(project.modules), {piece: frozenset([digest(each)]) for piece, each in values.items()})
-        listed = parent._replace(checksums={piece: parent.checksums[piece] for piece in values})
+        listed = {piece: parent.checksums[piece] for piece in values}
         warn(Report(warnings=findings.named("stale-global", _differences(listed, own, values, project))))
 
 
@@ -115,10 +117,10 @@ def _strings_and_stores(code: types.CodeType) -> set[str]:
     return {*global_uses(code).written, *(const for const in code.co_consts if type(const) is str)}
 
 
-def _differences(parent: Manifest, child: Manifest, values: Mapping[Piece, Any], project: Project) -> list[str]:
-    """Compare two manifests. `values` are this process's, whichever of the two that is."""
+def _differences(parent: Checksums, child: Manifest, values: Mapping[Piece, Any], project: Project) -> list[str]:
+    """Compare a parent's state with a child's. `values` are this process's, whichever of the two that is."""
     found, assigned = [], None
-    for piece, ours in parent.checksums.items():
+    for piece, ours in parent.items():
         theirs = child.checksums.get(piece)
         if piece.module not in child.modules or (theirs is not None and ours <= theirs):  # a rank may have added more
             continue
@@ -139,20 +141,16 @@ def _piece(module: str, name: str) -> Piece:
 
 def _globals(project: Project) -> Iterator[tuple[Piece, Any]]:
     for module, namespace in modules_to_send(project).items():
-        for name, value in state_of_module(namespace).items():
+        for path, value in state_by_path(namespace, project).items():
             if not issubclass(type(value), types.ModuleType):
-                yield _piece(module, name), value
-            is_class = issubclass(type(value), type)
-            if is_class and (value.__module__, value.__qualname__) == (namespace["__name__"], name):
-                for key, attribute in state_of_class(value, project).items():
-                    yield _piece(module, f"{name}.{key}"), attribute
+                yield _piece(module, path), value
 
 
 def _settings(project: Project) -> Iterator[tuple[Piece, Any]]:
     for patch in libraries_beside(project.packages).patches(project):
         yield Piece("", f"{patch.module}.{patch.qualname}"), patch.value
-    for name, (_, value) in settings.capture_torch().items():
-        yield Piece("", name), str(value)
+    for name, call in settings.capture_torch().items():
+        yield Piece("", name), str(call.args[-1])
     for name in random_streams.seeded():
         yield Piece("", name), None
     for name, logger in logs.configured_loggers().items():

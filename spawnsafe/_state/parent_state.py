@@ -51,8 +51,8 @@ class ParentState:
         self._captured = captured = Captured(
             project, libraries, patches, Usage(project, packer.receiver.script, roots, runs_anything)
         )
-        captured.settings.append(Step(Call(pass_on, Inherit(True, start.packages)), "inherit"))
-        captured.settings += _calls(settings.capture_python() | settings.capture_torch())
+        python = {"inherit": Call(pass_on, Inherit(True, start.packages)), **settings.capture_python()}
+        captured.settings += _steps(python | settings.capture_torch())
         self._log_files: list[tuple[Any, str]] = []
         for name, provider in providers.active().items():
             self._capture(name, provider)
@@ -60,13 +60,12 @@ class ParentState:
         self._capture(
             "logging", providers.Provider(lambda: logs.capture(captured.counterparts), _rebuild.ignore, "logging")
         )
-        captured.last += _calls(settings.capture_modes(start.for_ranks))
-        captured.last += [
-            Step(Call(restore), name) for name, restore in random_streams.capture(start.for_ranks).items()
-        ]
-        captured.last += [Step(Call(signal_handlers.install, {n: each}), f"signal {n}") for n, each in handlers.items()]
+        last = settings.capture_modes(start.for_ranks)
+        last |= {name: Call(restore) for name, restore in random_streams.capture(start.for_ranks).items()}
+        last |= {f"signal {number}": Call(signal_handlers.install, {number: each}) for number, each in handlers.items()}
         if start.for_ranks:
-            captured.last.append(Step(Call(logs.replace_handlers_on_basic_config), "logging.basicConfig"))
+            last["logging.basicConfig"] = Call(logs.replace_handlers_on_basic_config)
+        captured.last += _steps(last)
 
     def before_import(self, is_trial: bool) -> Callable[[], Any]:
         for stream, path in () if is_trial else self._log_files:
@@ -114,5 +113,5 @@ def own_signal_handlers(project: Project) -> dict[int, Any]:
     return {number: each for number, each in installed if project.owns(each) or project.owns(type(each))}
 
 
-def _calls(captured: dict[str, settings.Captured]) -> list[Step]:
-    return [Step(Call(restore, value), name) for name, (restore, value) in captured.items()]
+def _steps(calls: dict[str, Call]) -> list[Step]:
+    return [Step(call, name) for name, call in calls.items()]

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import sys
 from typing import Any
 
 from spawnsafe._pickling import reducers
-from spawnsafe._pickling.converter import Conversion, Converter, Reduction
+from spawnsafe._pickling.converter import Conversion, Converter, Reduction, first_of
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._pickling.pack import Packer, Payload
 from spawnsafe._pickling.tracing_pickler import PickleFailure
@@ -53,15 +52,14 @@ def _step_below(holder: ObjectPath, location: ObjectPath) -> ObjectPath:
 
 
 def find_conversion(cls: type, converter: Converter) -> Conversion | None:
-    usual = reducers.find_conversion(cls, converter)
-    return functools.partial(_convert, usual) if cls in _culprits else usual
+    return first_of(_placeholder if cls in _culprits else None, reducers.find_conversion(cls, converter))
 
 
-def _convert(usual: Conversion | None, obj: Any, converter: Converter) -> Reduction:
+def _placeholder(obj: Any, converter: Converter) -> Reduction:
     if (finding := _culprits[type(obj)].get(id(obj))) is not None:
         # The id may be a new object's by now, or the object may have become sendable.
         alone = Packer(obj, converter.destination, converter.receiver, start=converter.start).pack()
         alone.close()
         if alone.culprits:
             return Placeholder, (finding,)
-    return NotImplemented if usual is None else usual(obj, converter)
+    return NotImplemented

@@ -7,22 +7,16 @@ import functools
 import importlib
 import pkgutil
 import sys
-import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from spawnsafe._base.import_hooks import ImportHook
-from spawnsafe._state import warning_filters
+from spawnsafe._pickling.converter import Call
+from spawnsafe._project.modules import when_imported
 from spawnsafe._upstream import settings_internals
 
 # This release may lack a setting, and the older TF32 getters raise once the newer setters have been used.
 _UNREADABLE = (AttributeError, RuntimeError, AssertionError)
-
-
-class Captured(NamedTuple):
-    restore: Callable[[Any], object]
-    value: Any
 
 
 class _Setting(NamedTuple):
@@ -150,31 +144,35 @@ _MODES = {
 }
 
 
-def capture_python() -> dict[str, Captured]:
-    """Return Python's settings, by the names that a report gives them."""
+def capture_python() -> dict[str, Call]:
+    """Return the calls that give a child Python's settings, by the names that a report gives them."""
+    # A category goes as its name, so that no child imports a library for it.
+    filters = [
+        (action, message, _category_name(category), module, line)
+        for action, message, categories, module, line in warnings.filters
+        for category in (categories if isinstance(categories, tuple) else [categories])
+    ]
     return {
-        "sys.setrecursionlimit": Captured(sys.setrecursionlimit, sys.getrecursionlimit()),
-        "warnings.filters": Captured(warning_filters.restore, warning_filters.capture()),
+        "sys.setrecursionlimit": Call(sys.setrecursionlimit, sys.getrecursionlimit()),
+        "warnings.filters": Call(_restore_filters, filters),
     }
 
 
-def capture_torch() -> dict[str, Captured]:
+def capture_torch() -> dict[str, Call]:
     configs = settings_internals.changed_configs()
-    return _capture(_SETTINGS) | {
-        name: Captured(functools.partial(_configure, name), configs[name]) for name in configs
-    }
+    return _capture(_SETTINGS) | {name: Call(_configure, name, entries) for name, entries in configs.items()}
 
 
-def capture_modes(for_ranks: bool) -> dict[str, Captured]:
+def capture_modes(for_ranks: bool) -> dict[str, Call]:
     """Return the modes that torch keeps for the calling thread. A worker must not come to make tensors on a device."""
     return {name: mode for name, mode in _capture(_MODES).items() if for_ranks or name != "torch.set_default_device"}
 
 
-def _capture(table: dict[str, _Setting]) -> dict[str, Captured]:
+def _capture(table: dict[str, _Setting]) -> dict[str, Call]:
     found = {}
     for name in table if "torch" in sys.modules else ():
         with contextlib.suppress(*_UNREADABLE):
-            found[name] = Captured(functools.partial(_restore, name), _read(table[name]))
+            found[name] = Call(_restore, name, _read(table[name]))
     return found
 
 
@@ -204,13 +202,32 @@ def _restore(name: str, value: Any) -> None:
 def _configure(module: str, entries: dict[str, Any]) -> None:
     """Change a module like `torch._dynamo.config` once it is imported, which takes a second and may never happen."""
 
-    @contextlib.contextmanager
-    def after_import(name: str, config: types.ModuleType) -> Iterator[None]:
-        yield
-        _configure(module, entries)
+    def apply(name: str) -> None:
+        for key, value in entries.items():
+            setattr(sys.modules[name], key, value)
 
-    if module in sys.modules:
-        for name, value in entries.items():
-            setattr(sys.modules[module], name, value)
-    else:
-        sys.meta_path.insert(0, ImportHook([module], after_import))
+    when_imported([module], apply)
+
+
+class _NamedCategory(type):
+    """The class of a stand-in for a warning category that this process has not imported."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return any(_category_name(base) == _category_name(cls) for base in subclass.__mro__)
+
+
+def _category_name(category: type) -> tuple[str, str]:
+    return category.__module__.replace("__mp_main__", "__main__"), category.__qualname__
+
+
+def _category(module: str, qualname: str) -> type:
+    found = vars(sys.modules[module]).get(qualname) if module in sys.modules else None
+    names = {"__module__": module, "__qualname__": qualname}
+    return found if isinstance(found, type) else _NamedCategory(qualname.rpartition(".")[2], (Warning,), names)
+
+
+def _restore_filters(filters: list[tuple[Any, ...]]) -> None:
+    warnings.resetwarnings()
+    warnings.filters.extend(  # type: ignore[attr-defined]
+        (action, message, _category(*category), module, line) for action, message, category, module, line in filters
+    )

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project import sources
+from spawnsafe._project.functions import functions_of_module
 from spawnsafe._project.main_script import Script
-from spawnsafe._project.modules import Project, layers_of
-from spawnsafe._project.reachable import GlobalKey, ReachableCode
+from spawnsafe._project.modules import Project
+from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream.python_internals import global_uses
 
@@ -28,12 +27,13 @@ class Usage:
         self.code.add(*roots)
         self.code.add_all_that_may_be_used()
         # What any function of the script loads as a global.
-        self._loaded = set(_globals_loaded(project.modules.get("__main__", {})) if runs_anything and script else ())
+        main = project.modules.get("__main__", {}) if runs_anything and script else {}
+        codes = [function.__code__ for function in functions_of_module(main) if function.__globals__ is main]
+        self._loaded = {name for code in codes for name in global_uses(code).read}
 
     def is_read(self, namespace: dict[str, Any], name: str) -> bool:
         """Whether code that is sent, or code that it calls, reads a global."""
-        key: GlobalKey = id(namespace), name
-        return key in self.code.reads
+        return (id(namespace), name) in self.code.reads
 
     def is_wanted(self, namespace: dict[str, Any], name: str, is_bound_by_import: bool) -> bool:
         """Whether a global must be sent, however large it is."""
@@ -57,12 +57,3 @@ class Usage:
                 return found
             found |= new
         return everything
-
-
-def _globals_loaded(namespace: dict[str, Any]) -> Iterator[str]:
-    values = [value for value in list(namespace.values()) if not namespace_of(value)]
-    classes = [value for value in values if issubclass(type(value), type) and value.__module__ in MAIN_NAMES]
-    for value in [*values, *(member for cls in classes for member in list(vars(cls).values()))]:
-        for layer in layers_of(value):
-            if type(layer) is types.FunctionType and layer.__globals__ is namespace:
-                yield from global_uses(layer.__code__).read

@@ -16,21 +16,20 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from spawnsafe import _rebuild
 from spawnsafe._base.inspection import definer, has_user_hooks, is_storage, native_base, pickles_itself
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, first_of
 from spawnsafe._pickling.mapped_memory import shared_buffer
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
-from spawnsafe._pickling.reducers import inferred
+from spawnsafe._pickling.reducers import inferred, tensors
 from spawnsafe._project.modules import Project
 from spawnsafe._report.placeholder import Placeholder
-from spawnsafe._state import distributed, fields, findings, unsent
+from spawnsafe._state import distributed, fields, findings
 from spawnsafe._state.checksums import digest, is_changed_in_place
-from spawnsafe._state.discovery import Discovery, Step, is_simple, state_of_class, state_of_module
+from spawnsafe._state.discovery import Discovery, Step, is_simple, state_by_path
 from spawnsafe._state.libraries import Libraries, Patch
 from spawnsafe._state.usage import Usage
 from spawnsafe._upstream import torch_internals
@@ -86,9 +85,8 @@ class StateWriter:
         self._finalized: list[object] = []
         self._displaced = {(patch.module, patch.qualname) for patch in state.patches}
         self._find_stock_conversion = self._converter.find_conversion
-        self._plan = Discovery(state.project, state.libraries, self._converter, state.usage).run(
-            state.patches, state.counterparts
-        )
+        discovery = Discovery(state.project, state.libraries, self._converter, state.usage)
+        self._plan = discovery.run(state.patches, state.counterparts)
 
     def write(self) -> list[tuple[Any, bool]]:
         """Write everything, and return the code that the root has brought."""
@@ -125,9 +123,7 @@ class StateWriter:
         for step in failed:
             self._write_stand_in(step, "not-inherited")
         if receiver.inherited is None:
-            receiver.inherited = frozenset(
-                step.path.partition(".")[2] for step in filter(_is_script_global, plan.copies)
-            )
+            receiver.inherited = frozenset(filter(None, map(_script_global, plan.copies)))
         # Making a class by value runs `__init_subclass__`, which may count or register it a second time.
         again = [step._replace(call=Call(step.call.function, *step.call.args)) for step in plan.simple]
         self._write_steps([*(again if self._made_a_class() else ()), *plan.last, *state.providers])
@@ -156,9 +152,8 @@ class StateWriter:
     def _write_optional_steps(self) -> None:
         for step, _ in self._converter.unwritten_optional_steps():
             if not self._writer.try_write(step, step.name) and not self._converter.speculating:
-                self._payload.not_inherited.append(
-                    lost := NotInherited("not-inherited", step.name, type(step.args[-1]))
-                )
+                lost = NotInherited("not-inherited", step.name, type(step.args[-1]))
+                self._payload.not_inherited.append(lost)
                 if step.function is setattr:  # or `getattr` with a default would take it for absent
                     stand_in = Call(Placeholder, *findings.not_inherited([lost]))
                     self._writer.try_write(Call(setattr, *step.args[:-1], stand_in), "")
@@ -178,15 +173,11 @@ class StateWriter:
         converter.speculating = False
         if self._plan.unimported:
             values = {name: dict(self._plain_values(each)) for name, each in self._plan.unimported.items()}
-            self._writer.try_write(Call(unsent.set_when_imported, values), "")
+            self._writer.try_write(Call(fields.set_when_imported, values), "")
 
     def _plain_values(self, namespace: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
         """Yield the pickles of a module's small data, and of its classes', as far as plain pickle takes them."""
-        values = state_of_module(namespace)
-        for name, cls in list(values.items()):
-            if issubclass(type(cls), type) and cls.__module__ == namespace["__name__"]:
-                values.update({f"{name}.{key}": each for key, each in state_of_class(cls, self._state.project).items()})
-        for path, value in values.items():
+        for path, value in state_by_path(namespace, self._state.project).items():
             if not callable(value) and id(value) not in self._plan.counterparts:
                 with contextlib.suppress(Exception):
                     _PlainPickler(stream := _LimitedStream()).dump(value)
@@ -201,12 +192,11 @@ class StateWriter:
         if step.place is None:
             items = fields.read(value, "item") if isinstance(value, dict) else dict(enumerate(value))
             items = {key: each if is_simple(each) else stand_in for key, each in items.items()}
-            call = Call(
-                unsent.keep_or_fill, value, digest(value), items if isinstance(value, dict) else [*items.values()]
-            )
+            contents = items if isinstance(value, dict) else list(items.values())
+            call = Call(fields.keep_or_fill, value, digest(value), contents)
         elif kind != "unread" and self._is_made_on_first_use(step.place):
             return
-        elif _is_script_global(step) and not (script and script.binds(step.place[2])):
+        elif (name := _script_global(step)) and not (script and script.binds(name)):
             if not step.is_read:
                 return
             call = Call(fields.put, *step.place, stand_in)
@@ -216,7 +206,7 @@ class StateWriter:
             # A library's handle differs in each process, so only data is compared.
             is_data = kind == "unread" or is_changed_in_place(value, self._state.project) or inspect.isgenerator(value)
             expected = digest(value) if is_data else None
-            call = Call(unsent.keep_or_replace, step.place, type(value).__qualname__, expected, step.is_read, stand_in)
+            call = Call(fields.keep_or_replace, step.place, type(value).__qualname__, expected, step.is_read, stand_in)
         self._writer.try_write(call, "")
 
     @functools.cached_property
@@ -266,70 +256,53 @@ class StateWriter:
     # --- Conversions that differ with the parent's state ---
 
     def _find_conversion(self, cls: type, converter: Converter) -> Conversion | None:
-        stock = self._find_stock_conversion(cls, converter)
-        special: Callable[[Any], Reduction]
+        return first_of(self._special_conversion(cls), self._find_stock_conversion(cls, converter))
+
+    def _special_conversion(self, cls: type) -> Conversion | None:
         if "torch" in sys.modules and cls is sys.modules["torch"].UntypedStorage:
-            special = self._private_storage
-        elif self._displaced and issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType):
-            special = self._displaced_original
-        elif distributed.is_group_type(cls) and not converter.start.for_ranks:
-            special = _group_stand_in
-        elif definer(cls, "__del__") and not issubclass(cls, io.IOBase):
-            special = self._note_finalizer
-        elif cls in self._state.libraries.types and native_base(cls) is object and not pickles_itself(cls):
-            special = self._library_marker
-        else:
-            return stock
+            return self._private_storage
+        if self._displaced and issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType):
+            return self._displaced_original
+        if distributed.is_group_type(cls) and not self._converter.start.for_ranks:
+            return lambda group, _: distributed.stand_in(group).__reduce__()
+        if definer(cls, "__del__") and not issubclass(cls, io.IOBase):
+            return self._note_finalizer
+        is_marker = cls in self._state.libraries.types and native_base(cls) is object and not pickles_itself(cls)
+        return self._library_marker if is_marker else None
 
-        def convert(obj: Any, converter: Converter) -> Reduction:
-            reduction = special(obj)
-            return stock(obj, converter) if reduction is NotImplemented and stock else reduction
-
-        return convert
-
-    def _private_storage(self, storage: Any) -> Reduction:
+    def _private_storage(self, storage: Any, converter: Converter) -> Reduction:
         """Copy a storage that fork would not have shared, unless it is a rank's argument."""
-        identity, start, is_on_cpu = (
-            torch_internals.storage_identity(storage),
-            self._converter.start,
-            storage.device.type == "cpu",
-        )
-        key = ("private storage", identity)
-        if ("storage", identity) in self._converter.attachments or storage.device.type == "meta":
+        identity, is_on_cpu = torch_internals.storage_identity(storage), storage.device.type == "cpu"
+        start = converter.start
+        if ("storage", identity) in converter.attachments or storage.device.type == "meta":
             return NotImplemented
-        if is_on_cpu and (storage.is_shared() or shared_buffer(storage.data_ptr(), storage.nbytes(), self._converter)):
+        if is_on_cpu and (storage.is_shared() or shared_buffer(storage.data_ptr(), storage.nbytes(), converter)):
             return NotImplemented
         # A forked worker has no use of a device, so there spawn is the reference, and shares its memory.
         if (start.shares_arguments or not (is_on_cpu or start.for_ranks)) and self._is_argument(identity):
             return NotImplemented
         if not is_on_cpu and self._step is not None and not (start.for_ranks and self._step.is_read):
             raise Unsendable("live-only")  # opening it would start the device in a child that has no use for it
-
-        def make() -> Call:
-            memory = torch_internals.storage_memory(storage.cpu())
-            function, args = self._converter.attach(key, pickle.PickleBuffer(memory))
-            return Call(fields.private_storage, Call(function, *args), str(storage.device))
-
-        return _rebuild.last, (self._converter.once(key, make),)
+        return tensors.private_copy(storage, converter)
 
     def _is_argument(self, storage_identity: int) -> bool:
         if self._step is None or self._root_is_written:
             return self._step is None
         return not self._reachable.isdisjoint({("storage", storage_identity), id(self._step.value)})
 
-    def _displaced_original(self, obj: Any) -> Reduction:
+    def _displaced_original(self, obj: Any, converter: Converter) -> Reduction:
         """Send a library's function or class by name, although a patch has taken that name."""
         name = getattr(obj, "__module__", None), obj.__qualname__
         if name not in self._displaced or self._state.project.owns(obj):
             return NotImplemented
         return fields.original, (*name, fields.describe_layers(obj))
 
-    def _library_marker(self, obj: Any) -> Reduction:
+    def _library_marker(self, obj: Any, converter: Converter) -> Reduction:
         """Send a library's marker, such as `dataclasses.MISSING`, by name. A copy would not be that marker."""
         names = self._state.libraries.names_of(obj) if self._step and not fields.read(obj, "attribute") else []
         return (fields.library_constant, (names, type(obj))) if names else NotImplemented
 
-    def _note_finalizer(self, obj: Any) -> Reduction:
+    def _note_finalizer(self, obj: Any, converter: Converter) -> Reduction:
         if self._step is not None:
             self._finalized.append(obj)
         return NotImplemented
@@ -350,9 +323,8 @@ class StateWriter:
             level = gc.get_referents(*[obj for obj in new.values() if type(obj) not in special_types])
             for obj in [obj for obj in new.values() if type(obj) in special_types]:
                 if type(obj) is types.FunctionType:
-                    level += (
-                        [] if receiver.can_import(obj) else [obj.__closure__, *fields.read(obj, "attribute").values()]
-                    )
+                    by_value = not receiver.can_import(obj)
+                    level += [obj.__closure__, *fields.read(obj, "attribute").values()] if by_value else []
                 elif isinstance(obj, type):
                     by_value = self._state.project.owns(obj) and not receiver.can_import(obj)
                     level += [*vars(obj).values(), *obj.__bases__] if by_value else []
@@ -365,12 +337,9 @@ class StateWriter:
         return found
 
 
-def _group_stand_in(group: Any) -> Reduction:
-    return distributed.stand_in(group).__reduce__()
-
-
-def _is_script_global(step: Step) -> bool:
-    return step.place is not None and step.path == f"__main__.{step.place[2]}"
+def _script_global(step: Step) -> str | None:
+    """Return the name of the script's global that a step sets, if it sets one."""
+    return step.place[2] if step.place is not None and step.path == f"__main__.{step.place[2]}" else None
 
 
 def _size(attachment: Any) -> int:

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import threading
 import weakref
 
 import pytest
@@ -27,8 +28,17 @@ def by_value_code(held):
     return namespace["use"]
 
 
+def launch_beside_a_thread(held):
+    threading.Thread(target=(finished := threading.Event()).wait).start()
+    try:
+        return in_rank(id, [held])
+    finally:
+        finished.set()
+
+
 USES = {
     "launch": lambda held: in_rank(id, held),
+    "launch beside a thread": launch_beside_a_thread,
     "check": lambda held: spawnsafe.check(print, (held,), load=False),
     "save": lambda held: spawnsafe.save([held], io.BytesIO()),
     "converted save": lambda held: spawnsafe.save([held, lambda: 1], io.BytesIO()),

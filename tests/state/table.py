@@ -344,6 +344,14 @@ class Mode(enum.Enum):
     TRAIN, TEST = 1, 2
 
 
+def set_enum_member():
+    Mode.TEST.batch = 64
+
+
+def see_enum_member():
+    return Mode.TEST.batch
+
+
 MODE, MISSING, CHOICE, FALLBACK = Mode.TRAIN, object(), None, {}
 
 

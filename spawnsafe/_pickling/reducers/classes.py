@@ -8,19 +8,20 @@ import dataclasses
 import enum
 import functools
 import inspect
+import operator
 import os
 import sys
 import types
 import typing
+from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe import _rebuild, _received
-from spawnsafe._base.inspection import fields, namespace_of, native_base, pickles_itself
+from spawnsafe._base.inspection import definer, fields, globals_read, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers.functions import goes_by_name
 from spawnsafe._pickling.reducers.modules import globals_for, receiver_knows
-from spawnsafe._pickling.reducers.registrations import registration_steps
 from spawnsafe._project.class_names import other_name
 from spawnsafe._project.receiver_imports import is_registered_by_value, resolves
 from spawnsafe._received import received
@@ -64,7 +65,7 @@ def _class(cls: type, converter: Converter) -> Reduction:
         steps += _member_steps(cls)
     for name, value in sorted(attributes.items(), key=lambda item: _filling_order(cls, *item)):
         steps.append(Call(_rebuild.fill_class, cls, name, 0, (), value, label=f".{name}"))
-    steps += registration_steps(cls, converter)
+    steps += _registration_steps(cls, converter)
 
     namesake = (cls.__module__, cls.__qualname__) if named and _may_have_namesake(cls, converter) else None
     if named and cls.__qualname__ == cls.__name__ and not converter.destination.outlives_process:
@@ -155,6 +156,41 @@ def _member_steps(cls: type[enum.Enum]) -> list[Call]:
         for key, value in vars(member).items()
         if key == "__doc__" or not key[0] == key[-1] == "_"
     ]
+
+
+def _registration_steps(cls: type, converter: Converter) -> list[Call]:
+    """Return steps that enter a class in the registries where its base's `__init_subclass__` has put it.
+
+    The receiver usually runs that hook again. But a class does not record the keywords of its statement, so a hook
+    that takes some would register it under another key, or not at all.
+    """
+    owner = next(filter(None, (definer(base, "__init_subclass__") for base in cls.__bases__)), None)
+    hook = owner and getattr(vars(owner)["__init_subclass__"], "__func__", None)
+    if owner is None or type(hook) is not types.FunctionType or not converter.receiver.can_import(owner):
+        return []
+    if hook.__code__.co_argcount + hook.__code__.co_kwonlyargcount < 2:  # it names no keyword
+        return []
+    steps = [
+        Call(operator.setitem, there, key, cls)
+        for registry, there in _possible_registries(owner, hook, converter)
+        if issubclass(type(registry), dict)
+        for key, value in list(dict.items(registry))
+        if value is cls
+    ]
+    return [*steps, Call(_rebuild.finish, cls, None)] if steps else []  # a finished class is not given to the hook
+
+
+def _possible_registries(owner: type, hook: types.FunctionType, converter: Converter) -> Iterator[tuple[Any, Call]]:
+    """Yield the attributes of the hook's class, and the globals of its module and of those that it calls into."""
+    for name, value in list(vars(owner).items()):
+        yield value, Call(getattr, owner, name)
+    used = (hook, *globals_read(hook).values())
+    namespaces = (each.__globals__ if type(each) is types.FunctionType else namespace_of(each) for each in used)
+    for namespace in {id(each): each for each in namespaces}.values():
+        if (module := converter.receiver.module_of(namespace)) is not None:
+            for name, value in list(namespace.items()):
+                if module not in _rebuild.MAIN_NAMES or name in globals_read(hook):  # others may be guarded
+                    yield value, Call(_rebuild.imported_global, module, name)
 
 
 def _descriptor(obj: Any, converter: Converter) -> Reduction:

@@ -16,6 +16,8 @@ from spawnsafe._platform import open_files
 from spawnsafe._upstream import python_internals
 
 _STREAMS = ("stdin", "stdout", "stderr")
+# The packages whose text streams only ever stand in for the standard ones.
+_HOSTS = ("_pytest.capture", "ipykernel.")
 _BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -25,6 +27,9 @@ def standard_stream(file: object) -> tuple[str, bool] | None:
         for stream in (getattr(sys, name), getattr(sys, f"__{name}__")):
             if stream is file or getattr(stream, "buffer", None) is file:
                 return name, stream is not file
+    # A library's log handler keeps the stream of its import, even after the host has put another in its place.
+    if issubclass(type(file), io.TextIOBase) and type(file).__module__.startswith(_HOSTS):
+        return "stdout" if vars(file).get("name") == "stdout" else "stderr", False
     return None
 
 
@@ -48,9 +53,10 @@ def _file(file: Any, converter: Converter) -> Reduction:
         return _rebuild.closed_file, (raw.name, mode)
     if converter.destination is Destination.FILE:
         raise Unsendable("live-only")
-    if not raw.mode.startswith("a") and file.writable():
+    is_null = _is_null_device(raw)
+    if not raw.mode.startswith("a") and file.writable() and not is_null:
         raise Unsendable("written-file")
-    path = os.devnull if _is_null_device(raw) else reopening.path_of_descriptor(raw.fileno(), raw.name)
+    path = os.devnull if is_null else reopening.path_of_descriptor(raw.fileno(), raw.name)
     options: dict[str, Any] = {"buffering": 0} if file is raw else {}
     if file is not buffered:
         options.update(encoding=file.encoding, errors=file.errors, newline=python_internals.newline_argument(file))

@@ -68,7 +68,8 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
         # But plain pickle takes it to be, and a forked reader's is.
         same_as = Call(_received.unless_provided, module_globals, name)
     # One call for each cell, so that functions which share a variable still do.
-    empty_cells = tuple(converter.cells.setdefault(id(cell), (Call(_rebuild.cell), cell))[0] for cell in cells)
+    made = converter.once(_rebuild.cell, dict)
+    empty_cells = tuple(made.setdefault(id(cell), (Call(_rebuild.cell), cell))[0] for cell in cells)
     if _is_from_dash_c(function):
         code = _renamed(code)
     return then(_rebuild.function, (module_globals, code, empty_cells, same_as), _rebuild.finish, steps)
@@ -123,9 +124,9 @@ def _global_steps(
 def _source_steps(function: types.FunctionType, converter: Converter) -> list[Call]:
     """Return steps that bring the lines of a notebook cell or of `python -c`, for the receiver's tracebacks."""
     filename = _DASH_C if _is_from_dash_c(function) else function.__code__.co_filename
-    if converter.destination.outlives_process or filename in converter.sent_sources:
+    if converter.destination.outlives_process or filename in (sent := converter.once(_source_steps, set)):
         return []
-    converter.sent_sources.add(filename)
+    sent.add(filename)
     if filename == _DASH_C and filename not in linecache.cache:
         command = sys.orig_argv[-len(sys.argv)]
         lines = command.removeprefix("-c").splitlines(keepends=True)

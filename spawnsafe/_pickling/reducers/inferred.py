@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import builtins
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from spawnsafe._base.inspection import globals_read
@@ -28,7 +28,7 @@ def note_code(thing: Any, converter: Converter) -> None:
     converter.code.append((thing, is_of_instance))
 
 
-def search(code: list[tuple[Any, bool]], reachable: ReachableCode) -> None:
+def search(code: Iterable[tuple[Any, bool]], reachable: ReachableCode) -> None:
     """Add the code that a pass has met to a search."""
     for thing, is_of_instance in code:
         reachable.add_class_of_instance(thing) if is_of_instance else reachable.add(thing)
@@ -57,9 +57,8 @@ def _steps(converter: Converter) -> list[Call]:
         if name not in (handled := converter.once(_steps, set)) and name not in (converter.receiver.inherited or ()):
             handled.add(name)
             converter.note("inferred-global", namespace[name], f"<global {name}>")
-            steps.append(
-                provide(globals_for(namespace, converter)[0], name, resolve_lazy_import(namespace[name]), converter)
-            )
+            module_globals = globals_for(namespace, converter)[0]
+            steps.append(provide(module_globals, name, resolve_lazy_import(namespace[name]), converter))
     return steps
 
 

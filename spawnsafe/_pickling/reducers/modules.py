@@ -23,9 +23,8 @@ _MACHINERY = frozenset(
 
 def globals_for(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:
     """Return a call that loads as the receiver's side of these globals, and whether that already has their values."""
-    if id(namespace) not in converter.namespaces:
-        converter.namespaces[id(namespace)] = (*_find_globals(namespace, converter), namespace)
-    return converter.namespaces[id(namespace)][:2]
+    # The namespace is kept too, so that its id is not used again.
+    return converter.once((globals_for, id(namespace)), lambda: (_find_globals(namespace, converter), namespace))[0]
 
 
 def _find_globals(namespace: dict[str, Any], converter: Converter) -> tuple[Call, bool]:

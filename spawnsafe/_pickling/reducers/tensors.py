@@ -61,7 +61,7 @@ def _storage(storage: Any, converter: Converter) -> Reduction:
     elif key not in converter.attachments and (memory := _shared_by_others(storage, converter)):
         return _storage_over, (memory,)
     elif key not in converter.attachments and _must_stay_in_place(storage, converter):
-        return _rebuild.last, (converter.once(("private", *key), lambda: _private_copy(storage, converter)),)
+        return private_copy(storage, converter)
     return converter.attach(key, storage)
 
 
@@ -120,9 +120,24 @@ def _share_now(storage: Any) -> Reduction:
     return torch.Tensor.untyped_storage, (Call(function, *args),)
 
 
-def _private_copy(storage: Any, converter: Converter) -> Call:
-    """Return what loads as a copy of a CPU storage, which stays where it is."""
-    return Call(_storage_over, _attach(pickle.PickleBuffer(torch_internals.storage_memory(storage)), converter))
+def private_copy(storage: Any, converter: Converter) -> Reduction:
+    """Send a copy of a storage, which stays where it is."""
+
+    def make() -> Call:
+        memory = pickle.PickleBuffer(torch_internals.storage_memory(storage.cpu()))
+        return Call(_private_storage, _attach(memory, converter), str(storage.device))
+
+    return _rebuild.last, (converter.once((private_copy, torch_internals.storage_identity(storage)), make),)
+
+
+def _private_storage(buffer: Any, device: str) -> Any:
+    """Return a storage on a copy-on-write buffer. A small one is copied, so that it can be resized."""
+    import torch
+
+    if not len(buffer):
+        return torch.UntypedStorage(0, device=device)
+    data = torch.frombuffer(buffer, dtype=torch.uint8)
+    return (data.clone() if len(buffer) < 1 << 20 else data).to(device).untyped_storage()
 
 
 def _storage_over(memory: memoryview) -> Any:
@@ -180,10 +195,7 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
     elif tensor.is_meta and tensor.storage_offset() and converter.destination.has_attachments:
         # Plain pickle forgets the offset, which torch's launcher keeps.
         layout = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
-        function, args = (
-            _meta_view,
-            (tensor.dtype, tensor.untyped_storage().nbytes(), layout, tensor.requires_grad),
-        )
+        function, args = _meta_view, (tensor.dtype, tensor.untyped_storage().nbytes(), layout, tensor.requires_grad)
     else:
         function, args = torch_internals.reduce_tensor_data(tensor)
         args = _with_typed_storage(args)

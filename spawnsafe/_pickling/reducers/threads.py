@@ -57,10 +57,10 @@ def _context_variable(variable: contextvars.ContextVar[Any], converter: Converte
     options = {}
     with contextlib.suppress(LookupError):
         options["default"] = contextvars.Context().run(variable.get)
-    return then(_new_variable, (variable.name, options), _rebuild.ignore, converter.add_optional(steps))
+    return then(new_variable, (variable.name, options), _rebuild.ignore, converter.add_optional(steps))
 
 
-def _new_variable(name: str, options: dict[str, Any]) -> contextvars.ContextVar[Any]:
+def new_variable(name: str, options: dict[str, Any]) -> contextvars.ContextVar[Any]:
     return contextvars.ContextVar(name, **options)
 
 
