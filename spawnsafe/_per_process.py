@@ -20,9 +20,15 @@ from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Converter, Reduction, labelled
 from spawnsafe._portable import Portable
 
+_OWN_INSPECTORS = ("_base", "_fork", "_parent", "_pickling", "_project", "_report", "_saving", "_state")
 # These modules look at every object that passes through them. That is no use of it, and must not call the factory:
 # `self.session = per_process(...)` in an nn.Module would otherwise make the session in the parent.
-_INSPECTING_MODULES = ("torch.nn.modules.module", "torch.nn.parameter", "torch.serialization", "spawnsafe.")
+_INSPECTING_MODULES = (
+    "torch.nn.modules.module",
+    "torch.nn.parameter",
+    "torch.serialization",
+    *(f"spawnsafe.{name}" for name in _OWN_INSPECTORS),
+)
 # These only pass on a question from their caller.
 _RELAYING_MODULES = ("abc", "inspect", "wrapt.wrappers", __name__)
 

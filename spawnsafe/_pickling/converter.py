@@ -5,7 +5,6 @@ from __future__ import annotations
 import copyreg
 import io
 import pickle
-import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from spawnsafe._pickling import load
 from spawnsafe._pickling.containers import listed_reduction, with_items
 from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.object_path import ObjectPath
+from spawnsafe._project.origin import is_core
 from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
@@ -187,9 +187,9 @@ class Converter:
 
     def check_import(self, module: str) -> None:
         """Refuse a speculative step that would make the receiver import a package which the script does not."""
-        package = module.partition(".")[0]
-        if self.speculating and self.imported_anyway is not None and package not in self.imported_anyway:  # noqa: SIM102
-            if package not in (*ALWAYS_IMPORTED, *_rebuild.MAIN_NAMES, *sys.stdlib_module_names):
+        if self.speculating and self.imported_anyway is not None and not is_core(module):
+            package = module.partition(".")[0]
+            if package not in self.imported_anyway and package not in (*ALWAYS_IMPORTED, *_rebuild.MAIN_NAMES):
                 raise Unsendable("live-only")
 
     def note(self, kind: str, obj: object, name: str | None = None) -> None:

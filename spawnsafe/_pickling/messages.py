@@ -198,7 +198,7 @@ def _missing_globals(pickler: _MessagePickler, imports: ReceiverImports) -> list
     """Return the globals that a task's named code reads, and that the worker's import did not bind."""
     key = tuple((id(thing), is_of_instance) for thing, is_of_instance in pickler.by_name)
     if key not in imports.missing_globals:
-        inferred.search(pickler.by_name, reachable := ReachableCode())
+        (reachable := ReachableCode()).add_sent_code(pickler.by_name)
         names = [read.name for read in inferred.missing_globals(reachable, imports.script)] if imports.script else []
         imports.missing_globals[key] = names, pickler.by_name
     return imports.missing_globals[key][0]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import names_in, namespace_of
-from spawnsafe._project.origin import is_project
+from spawnsafe._project.origin import is_core, is_project
 from spawnsafe._upstream import python_internals
 
 _CONDITIONAL = (ast.If, ast.IfExp, ast.While, ast.Match, ast.BoolOp)
@@ -112,12 +112,7 @@ def _enclosing(node: ast.AST, line: int) -> Iterator[ast.AST]:
 def _may_hold_back(frame: FrameInfo, tree: ast.Module | None) -> bool:
     """Whether a frame has come to its line through a test whose answer may be another in a child."""
     if tree is None:
-        is_ours = str(frame.namespace.get("__name__")).partition(".")[0] in (
-            "spawnsafe",
-            "torch",
-            *sys.stdlib_module_names,
-        )
-        return not is_ours and not _ONLY_IDENTITY.isdisjoint(names_in(frame.code))
+        return not is_core(str(frame.namespace.get("__name__"))) and not _ONLY_IDENTITY.isdisjoint(names_in(frame.code))
     if any(isinstance(node, ast.Name) and node.id == "__name__" for node in _enclosing(tree, frame.line)):
         return True  # the line passes it to what launches
     tests = list(_deciding_tests(tree, frame.line))
@@ -140,13 +135,14 @@ def _modules_asked(tests: list[ast.AST], tree: ast.Module) -> Iterator[ast.Modul
     bound = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
     parts = (node for test in tests for node in ast.walk(test))
     if any(isinstance(node, ast.Call) or getattr(node, "id", None) in bound for node in parts):
-        dotted = [
-            *(getattr(node, "module", None) or "" for node in imports),
-            *(a.name for n in imports for a in n.names),
-        ]
-        names = {name.rpartition(".")[2] for name in dotted}
+        names = {name.rpartition(".")[2] for node in imports for name in dotted_names(node)}
         modules = (module for name, module in list(sys.modules.items()) if name.rpartition(".")[2] in names)
         yield from filter(None, map(_project_source, map(namespace_of, modules)))
+
+
+def dotted_names(node: ast.Import | ast.ImportFrom) -> list[str]:
+    """Return the names in an import statement, any of which may be a module's."""
+    return [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
 
 
 def _project_source(namespace: dict[str, Any]) -> ast.Module | None:

@@ -131,9 +131,8 @@ def _read_script(path: str, module: str | None, tree: ast.Module, launch_line: i
     script = Script(path, module, is_edited=launch_line is None)
     _record_statements(script, tree.body, launch_line or 0)
     _find_setters(script, tree, launch_line or 0)
-    script.deleted = {
-        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)
-    }
+    names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+    script.deleted = {name.id for name in names if isinstance(name.ctx, ast.Del)}
     return script
 
 
@@ -162,8 +161,7 @@ def _record_import(script: Script, statement: ast.stmt) -> None:
     script.on_import.update(_bound(statement))
     for node in _in_scope(statement):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            dotted = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
-            script.imported_names.update(part for name in dotted for part in name.split("."))
+            script.imported_names.update(part for name in main_guard.dotted_names(node) for part in name.split("."))
         elif isinstance(node, ast.Call):
             script.imported_names.add(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
 

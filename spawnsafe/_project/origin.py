@@ -53,6 +53,12 @@ def is_project(module: str | Mapping[str, Any], packages: frozenset[str] = froze
     return type(file) is str and bool(os.path.dirname(file)) and _is_project_file(name, file, packages)
 
 
+def is_core(module: str) -> bool:
+    """Return whether a module is Python's, torch's or ours, so that we know what it does with the user's code."""
+    package = module.partition(".")[0]
+    return package in ("torch", "spawnsafe") or package in sys.stdlib_module_names
+
+
 def is_installed(file: str) -> bool:
     """Return whether a file is Python's or an installed package's. That of an editable install is not."""
     return "site-packages" in file or "dist-packages" in file or file.startswith(_library_folders())

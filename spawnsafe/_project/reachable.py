@@ -9,12 +9,12 @@ import itertools
 import logging
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import names_in, namespace_of
 from spawnsafe._project.functions import attribute_uses
-from spawnsafe._project.origin import is_project
+from spawnsafe._project.origin import is_core, is_project
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import closure_cells, global_uses
@@ -67,14 +67,15 @@ class ReachableCode:
                 pending += self._mention(names_in(function.__code__))
                 pending += self._follow(function)
 
-    def add_class_of_instance(self, cls: type) -> None:
-        self.add(*self._members(cls, is_called=False))
+    def add_sent_code(self, code: Iterable[tuple[Any, bool]]) -> None:
+        """Search from the functions and classes in a pickle. With each comes whether it is only an instance's class."""
+        for thing, is_of_instance in code:
+            self.add(*(self._members(thing, is_called=False) if is_of_instance else [thing]))
 
     def add_methods_named_by_libraries(self) -> None:
         """Reach the waiting methods whose names the libraries in use mention, as they do their callbacks'."""
         for module in list(self.modules) if self._waiting_methods else ():
-            is_core = module.partition(".")[0] in ("torch", "spawnsafe", *sys.stdlib_module_names)
-            if not is_core and not self._is_project(module) and (code := module_code(module)) is not None:
+            if not is_core(module) and not self._is_project(module) and (code := module_code(module)) is not None:
                 self.add(*self._release(names_in(code) - _DYNAMIC_LOOKUPS))
 
     def add_all_that_may_be_used(self) -> None:
@@ -126,11 +127,8 @@ class ReachableCode:
         return self._release(set(self._waiting_methods) if names & _DYNAMIC_LOOKUPS else names)
 
     def _release(self, names: set[str]) -> list[Any]:
-        return [
-            method
-            for name in sorted(names & self._waiting_methods.keys())
-            for method in self._waiting_methods.pop(name)
-        ]
+        released = sorted(names & self._waiting_methods.keys())
+        return [method for name in released for method in self._waiting_methods.pop(name)]
 
     def _members(self, cls: type, is_called: bool) -> Iterator[Any]:
         """Yield the attributes of a class that may be used, and make the others wait."""

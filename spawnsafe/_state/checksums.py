@@ -51,7 +51,7 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
     """Return what describes an object itself, and the objects inside it with their keys."""
     cls = type(value)
     if cls in ATOMS:
-        return [value[:_MOST_BYTES] if cls in (str, bytes) else value], []
+        return [(len(value), value[:_MOST_BYTES]) if cls in (str, bytes) else value], []
     if cls in CODE_TYPES or issubclass(cls, type):
         # Without the bytecode, which pytest rewrites in the parent alone.
         return [list(map(_code_name, layers_of(value)))], []

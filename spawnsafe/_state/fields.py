@@ -13,10 +13,9 @@ import functools
 import gc
 import importlib
 import itertools
-import pickle
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from spawnsafe import _rebuild, _received
@@ -171,16 +170,23 @@ def retry_imports() -> None:
         raise StartAgain
 
 
-def set_when_imported(values_by_module: dict[str, dict[str, bytes]]) -> None:
-    """Give modules that nothing seems to use their pickled globals and class attributes, should they be imported."""
+def set_when_imported(calls_by_module: dict[str, dict[str, tuple[Any, ...]]]) -> None:
+    """Set the fields of modules that nothing seems to use, should they be imported.
+
+    The path of each global or class attribute has a function and its arguments, which follow the field's place.
+    """
 
     def apply(name: str) -> None:
-        for path, data in values_by_module[name].items():
+        for path, (function, *args) in calls_by_module[name].items():
             *owners, key = path.split(".")
             with contextlib.suppress(Exception):
-                setattr(functools.reduce(getattr, owners, sys.modules[name]), key, pickle.loads(data))
+                function((functools.reduce(getattr, owners, sys.modules[name]), "attribute", key), *args)
 
-    when_imported(values_by_module, apply)
+    when_imported(calls_by_module, apply)
+
+
+def put_result(place: Place, function: Callable[[Any], Any], argument: Any) -> None:
+    put(*place, function(argument))
 
 
 class Claimed(dict[int, object]):

@@ -10,6 +10,8 @@ import functools
 import sys
 import threading
 import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
@@ -35,13 +37,17 @@ class Patch(NamedTuple):
         return f"{self.owner.__qualname__}.{self.name}" if self.owner else self.name
 
 
-class _Scope(NamedTuple):
+@dataclass(slots=True)
+class _Scope:
     """A library's module, or one of its classes."""
 
     module: str
     owner: type | None
     globals: dict[str, Any]
     namespace: dict[str, Any]
+    # A number that changes when one of the values is replaced, as of the latest search, and what that has found.
+    version: int | None = None
+    patched: Sequence[str] = ()
 
 
 class Libraries:
@@ -51,9 +57,6 @@ class Libraries:
         self._scopes: list[_Scope] = []
         self._known: set[int] = set()
         self._modules: object = None
-        # For each scope that has been searched, a number that changes when one of its values is replaced.
-        self._versions: list[int] = []
-        self._patched: dict[int, list[str]] = {}  # by the scope's index
         self._globals: dict[int, dict[tuple[str, str], None]] = {}  # by the id of the object that they have held
         self._lock = threading.Lock()
         # The classes of the objects that libraries hold as globals.
@@ -67,18 +70,15 @@ class Libraries:
                 for name, namespace in project.libraries.items():
                     if name.partition(".")[0] != "spawnsafe" and namespace.get("__name__") == name:
                         self._add(_Scope(name, None, namespace, namespace))
-            for index, scope in enumerate(self._scopes):  # which grow, as a module's search adds its classes
-                version = sum(map(id, scope.namespace.values()))
-                if index == len(self._versions) or version != self._versions[index]:
-                    self._versions[index : index + 1] = [version]
-                    self._search(index, project)
-            found = [(self._scopes[index], names) for index, names in self._patched.items()]
-        return [
-            Patch(scope.module, scope.owner, name, scope.namespace.get(name))
-            for scope, names in found
-            for name in names
-            if project.libraries.get(scope.module) is scope.globals
-        ]
+            for scope in self._scopes:  # which grow, as a module's search adds its classes
+                if scope.version != (version := sum(map(id, scope.namespace.values()))):
+                    scope.version, scope.patched = version, list(self._search(scope, project))
+            return [
+                Patch(scope.module, scope.owner, name, scope.namespace.get(name))
+                for scope in self._scopes
+                for name in scope.patched
+                if project.libraries.get(scope.module) is scope.globals
+            ]
 
     def names_of(self, value: object) -> list[tuple[str, str]]:
         """Return the module and name of each library global that holds this object."""
@@ -90,16 +90,16 @@ class Libraries:
             self._known.add(id(scope.namespace))
             self._scopes.append(scope)
 
-    def _search(self, index: int, project: Project) -> None:
-        module, owner, home, namespace = self._scopes[index]
-        self._patched.pop(index, None)
-        for name, value in list(namespace.items()):
+    def _search(self, scope: _Scope, project: Project) -> Iterator[str]:
+        """Yield the names in a scope that hold the project's code, and record its classes and other objects."""
+        module, owner, home = scope.module, scope.owner, scope.globals
+        for name, value in list(scope.namespace.items()):
             cls = type(value)
             if cls in _NEVER_STATE or (cls is types.FunctionType and value.__globals__ is home):
                 continue
             is_class = issubclass(cls, type)
             if project.owns(value if is_class or cls in CODE_TYPES else cls) and (cls in CODE_TYPES or callable(value)):
-                self._patched.setdefault(index, []).append(name)
+                yield name
             elif is_class:
                 if owner is None and _can_be_patched(value, module):
                     self._add(_Scope(module, value, home, python_internals.viewed_mapping(vars(value))))

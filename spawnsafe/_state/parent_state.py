@@ -11,7 +11,6 @@ from spawnsafe import _rebuild
 from spawnsafe._base.options import Inherit, pass_on
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer
-from spawnsafe._pickling.reducers import inferred
 from spawnsafe._platform import signal_handlers
 from spawnsafe._project import sources
 from spawnsafe._project.modules import Project
@@ -48,18 +47,16 @@ class ParentState:
         patches, handlers = libraries.patches(project), own_signal_handlers(project)
         self._edited = sources.keep(project)
         roots = [packer.root, *(patch.value for patch in patches), *handlers.values()]
-        self._captured = captured = Captured(
-            project, libraries, patches, Usage(project, packer.receiver.script, roots, runs_anything)
-        )
+        usage = Usage(project, packer.receiver.script, roots, runs_anything)
+        self._captured = captured = Captured(project, libraries, patches, usage)
         python = {"inherit": Call(pass_on, Inherit(True, start.packages)), **settings.capture_python()}
         captured.settings += _steps(python | settings.capture_torch())
         self._log_files: list[tuple[Any, str]] = []
         for name, provider in providers.active().items():
             self._capture(name, provider)
         # Last, because restoring a library may set a logger's level.
-        self._capture(
-            "logging", providers.Provider(lambda: logs.capture(captured.counterparts), _rebuild.ignore, "logging")
-        )
+        logging = providers.Provider(lambda: logs.capture(captured.counterparts), _rebuild.ignore, "logging")
+        self._capture("logging", logging)
         last = settings.capture_modes(start.for_ranks)
         last |= {name: Call(restore) for name, restore in random_streams.capture(start.for_ranks).items()}
         last |= {f"signal {number}": Call(signal_handlers.install, {number: each}) for number, each in handlers.items()}
@@ -80,7 +77,7 @@ class ParentState:
         """Allow for code that a pass has met too deep in the root for the search. Return whether that adds anything."""
         code = self._captured.usage.code
         before = len(code.reads), self._captured.usage.modules()
-        inferred.search(self._code_of_root, code)
+        code.add_sent_code(self._code_of_root)
         code.add_all_that_may_be_used()
         return before != (len(code.reads), self._captured.usage.modules())
 

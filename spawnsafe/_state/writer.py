@@ -20,11 +20,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from spawnsafe._base.inspection import definer, has_user_hooks, is_storage, native_base, pickles_itself
+from spawnsafe import _rebuild
+from spawnsafe._base.inspection import definer, has_user_hooks, is_storage, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, first_of
 from spawnsafe._pickling.mapped_memory import shared_buffer
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
 from spawnsafe._pickling.reducers import inferred, tensors
+from spawnsafe._project.functions import CODE_TYPES, unwrap_descriptor
 from spawnsafe._project.modules import Project
 from spawnsafe._report.placeholder import Placeholder
 from spawnsafe._state import distributed, fields, findings
@@ -155,8 +157,7 @@ class StateWriter:
                 lost = NotInherited("not-inherited", step.name, type(step.args[-1]))
                 self._payload.not_inherited.append(lost)
                 if step.function is setattr:  # or `getattr` with a default would take it for absent
-                    stand_in = Call(Placeholder, *findings.not_inherited([lost]))
-                    self._writer.try_write(Call(setattr, *step.args[:-1], stand_in), "")
+                    self._writer.try_write(Call(setattr, *step.args[:-1], _placeholder(lost)), "")
 
     def _write_unread(self) -> None:
         """Write what is small of the globals that no known code reads."""
@@ -172,23 +173,33 @@ class StateWriter:
         self._write_optional_steps()
         converter.speculating = False
         if self._plan.unimported:
-            values = {name: dict(self._plain_values(each)) for name, each in self._plan.unimported.items()}
-            self._writer.try_write(Call(fields.set_when_imported, values), "")
+            calls = {name: dict(self._after_import(name, each)) for name, each in self._plan.unimported.items()}
+            self._writer.try_write(Call(fields.set_when_imported, calls), "")
 
-    def _plain_values(self, namespace: dict[str, Any]) -> Iterator[tuple[str, bytes]]:
-        """Yield the pickles of a module's small data, and of its classes', as far as plain pickle takes them."""
+    def _after_import(self, module: str, namespace: dict[str, Any]) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        """Yield the calls for `set_when_imported`. A value goes as its own pickle, so that it imports nothing yet."""
         for path, value in state_by_path(namespace, self._state.project).items():
-            if not callable(value) and id(value) not in self._plan.counterparts:
-                with contextlib.suppress(Exception):
-                    _PlainPickler(stream := _LimitedStream()).dump(value)
-                    yield path, stream.getvalue()
+            if namespace_of(value) or _is_code_named(value, path.rpartition(".")[2]):
+                continue
+            if id(value) in self._plan.counterparts:
+                yield path, (fields.put_result, _rebuild.last, value)
+            elif (data := _plain_pickle(value)) is not None:
+                yield path, (fields.put_result, pickle.loads, data)
+            else:
+                expected = digest(value) if self._is_data(value) or type(value) in CODE_TYPES else None
+                stand_in = _placeholder(NotInherited("unread", f"{module}.{path}", type(value)))
+                yield path, (fields.keep_or_replace, type(value).__qualname__, expected, True, stand_in)
+
+    def _is_data(self, value: Any) -> bool:
+        """Whether to compare a value with the child's. A library's handle differs in each process."""
+        return is_changed_in_place(value, self._state.project) or inspect.isgenerator(value)
 
     def _write_stand_in(self, step: Step, kind: str) -> None:
         """Keep a child from using its import's value in place of one that is not sent, unless the two are alike."""
         if step.silent or (step.place is None and step.holder is not step.value):
             return
         value, script = step.value, self._packer.receiver.script
-        stand_in = Call(Placeholder, findings.not_inherited([NotInherited(kind, step.path, type(value))])[0])
+        stand_in = _placeholder(NotInherited(kind, step.path, type(value)))
         if step.place is None:
             items = fields.read(value, "item") if isinstance(value, dict) else dict(enumerate(value))
             items = {key: each if is_simple(each) else stand_in for key, each in items.items()}
@@ -203,9 +214,7 @@ class StateWriter:
         elif step.place[2] in self._assigned_names and kind != "unread":
             call = Call(fields.put, *step.place, stand_in)
         else:
-            # A library's handle differs in each process, so only data is compared.
-            is_data = kind == "unread" or is_changed_in_place(value, self._state.project) or inspect.isgenerator(value)
-            expected = digest(value) if is_data else None
+            expected = digest(value) if kind == "unread" or self._is_data(value) else None
             call = Call(fields.keep_or_replace, step.place, type(value).__qualname__, expected, step.is_read, stand_in)
         self._writer.try_write(call, "")
 
@@ -237,7 +246,8 @@ class StateWriter:
         others: list[Step] = []
         writer = None
         for step in steps:
-            if is_simple(step.value) or id(step.value) in self._plan.counterparts:
+            is_small = is_simple(step.value) and sys.getsizeof(step.value) < _UNREAD_LIMIT
+            if is_small or id(step.value) in self._plan.counterparts:
                 small.append(step)
                 continue
             if writer is None:
@@ -335,6 +345,24 @@ class StateWriter:
                         found.add(("storage", torch_internals.storage_identity(obj.untyped_storage())))
                     level += vars(obj).values()
         return found
+
+
+def _placeholder(lost: NotInherited) -> Call:
+    return Call(Placeholder, *findings.not_inherited([lost]))
+
+
+def _is_code_named(value: Any, name: str) -> bool:
+    """Whether a value is a function or class of this name, which a definition or an import has then bound."""
+    code = unwrap_descriptor(value)
+    return (issubclass(type(code), type) or type(code) in CODE_TYPES) and getattr(code, "__name__", None) == name
+
+
+def _plain_pickle(value: Any) -> bytes | None:
+    """Return a value's pickle, if that is small and takes no conversion and no hook."""
+    with contextlib.suppress(Exception):
+        _PlainPickler(stream := _LimitedStream()).dump(value)
+        return stream.getvalue()
+    return None
 
 
 def _script_global(step: Step) -> str | None:

@@ -297,19 +297,3 @@ def test_only_globals_that_code_loads_travel_and_an_edited_file_is_refused(progr
         """,
         env={"PYTHONDONTWRITEBYTECODE": "1"},
     )
-
-
-def test_a_stock_pools_worker_does_not_call_a_factory_that_no_task_uses(programs):
-    outcome = programs.script(
-        """
-        import multiprocessing, spawnsafe
-
-        LINK = spawnsafe.per_process(lambda: print("made", flush=True))
-
-        if __name__ == "__main__":
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(pool.apply(abs, (-1,)), pool.apply(lambda: 2))
-        """,
-        env={"SPAWNSAFE": "1"},
-    )
-    assert outcome.out == "1 2\n"

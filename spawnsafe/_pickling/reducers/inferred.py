@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import builtins
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe._base.inspection import globals_read
@@ -28,15 +28,9 @@ def note_code(thing: Any, converter: Converter) -> None:
     converter.code.append((thing, is_of_instance))
 
 
-def search(code: Iterable[tuple[Any, bool]], reachable: ReachableCode) -> None:
-    """Add the code that a pass has met to a search."""
-    for thing, is_of_instance in code:
-        reachable.add_class_of_instance(thing) if is_of_instance else reachable.add(thing)
-
-
 def for_child(converter: Converter) -> list[Call]:
     """Return the steps that supply what the code of a whole pass reads."""
-    search(converter.code, converter.reachable)
+    converter.reachable.add_sent_code(converter.code)
     converter.reachable.add_methods_named_by_libraries()
     return _steps(converter)
 

@@ -106,7 +106,7 @@ def _own_dict(obj: Any, converter: Converter) -> Reduction:
 
 def _container(obj: Any, converter: Converter) -> Reduction:
     """Take the items of a deque, or of a subclass of dict or list, at once if another thread may change them."""
-    asks = converter.once(containers.may_change, containers.may_change) or has_user_hooks(type(obj))
+    asks = converter.once((_container, type(obj)), lambda: containers.may_change() or has_user_hooks(type(obj)))
     return converter.ask(obj) if asks else NotImplemented
 
 

@@ -225,9 +225,8 @@ def _tensor_subclass(tensor: Any, converter: Converter) -> Reduction:
     if not torch_internals.is_tensor_subclass_rebuild(reduction[0]):
         return *_without_history(tensor, reduction[0], reduction[1], converter), *reduction[2:]
     rebuild, cls, args, state = reduction[1]
-    function, args = _without_history(
-        tensor, _rebuild.tensor_subclass, (cls, rebuild, _with_typed_storage(args)), converter
-    )
+    args = cls, rebuild, _with_typed_storage(args)
+    function, args = _without_history(tensor, _rebuild.tensor_subclass, args, converter)
     return then(function, args, _rebuild.set_fields, state)
 
 
