@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import spawn
@@ -13,6 +14,7 @@ from spawnsafe._child import breakpoints, ddp
 from spawnsafe._child.failure import MissingGlobalError
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._project.repeated_import import sparing_files
 from spawnsafe._project.sources import KeptFinder
 from spawnsafe._received import received
 from spawnsafe._upstream import mp_internals
@@ -30,7 +32,9 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot.
     sys.meta_path.insert(0, hook := ImportHook(["torch"], lambda name, module: gc_paused()))
     try:
-        _import_main_script(config.main_script, config.inherit() if config.inherit else None)
+        kept = config.inherit() if config.inherit else None
+        with sparing_files() if kept else contextlib.nullcontext():
+            _import_main_script(config.main_script, kept)
         _confirm(config.names_to_confirm)
         if rank is not None:
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables

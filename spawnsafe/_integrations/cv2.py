@@ -1,4 +1,6 @@
-"""OpenCV: an algorithm that holds only settings, all of which can be read, is made again."""
+"""OpenCV: an algorithm that holds only settings, all of which can be read, is made again. Children with the
+parent's state have its limit on threads.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +10,7 @@ import cv2
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter
+from spawnsafe._state import providers
 
 # Every setting of these classes has a getter and a setter. SIFT and the matchers have some without, and others, such as
 # trackers, remember what they have seen.
@@ -39,3 +42,16 @@ def _make(name: str, settings: dict[str, Any]) -> Any:
     for setting, value in settings.items():
         getattr(algorithm, f"set{setting}")(value)
     return algorithm
+
+
+def _capture() -> providers.Parts:
+    """Take only a limit, or each child would import OpenCV."""
+    is_limited = (threads := cv2.getNumThreads()) < cv2.getNumberOfCPUs()
+    return providers.Parts({"setNumThreads": Call(_set_threads, threads)} if is_limited else {})
+
+
+def _set_threads(count: int) -> None:
+    cv2.setNumThreads(count)
+
+
+providers.register_parts("cv2", _capture)

@@ -1,9 +1,13 @@
-"""NumPy: arrays in shared memory or in a memory map are mapped again, and `.npz` archives are opened again."""
+"""NumPy: arrays in shared memory or in a memory map are mapped again, and `.npz` archives are opened again.
+
+With the parent's state, a view stays a view, and children handle floating-point errors as the parent does.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import mmap
+import sys
 from typing import Any
 
 import numpy
@@ -12,22 +16,29 @@ from spawnsafe import _rebuild
 from spawnsafe._pickling import mapped_memory, registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, then
 from spawnsafe._platform import open_files
+from spawnsafe._state import providers
 
 # What a memmap knows of its file.
 _MAP_FIELDS = ("_mmap", "filename", "offset", "mode")
+# Up to this many bytes, an array travels whole for the sake of any view of it.
+_SMALL_BASE = 1 << 24
 
 
 def _array(array: Any, converter: Converter) -> Reduction:
     if array.base is None or not converter.destination.is_child:
         return NotImplemented
     memory, owner = _backing(array)
-    if memory is None or not array.size or array.dtype.hasobject:
+    if not array.size or array.dtype.hasobject:
         return NotImplemented
+    if memory is None:
+        return _view_of_array(array, converter)
     if type(array) is not numpy.ndarray and reopening.user_pickles(type(array), numpy.ndarray, converter):
         return NotImplemented
     if converter.start.has_parents_state and (shared := _share(array, converter)):
         converter.note("mapped", array)
         return shared
+    if type(memory) is getattr(sys.modules.get("torch"), "Tensor", None):
+        return _view_of_tensor(array, memory, converter)
     if not isinstance(memory, mmap.mmap) or not (type(array) is numpy.ndarray or isinstance(array, numpy.memmap)):
         return NotImplemented
     is_writable = owner is not None and owner.mode in ("r+", "w+")
@@ -39,6 +50,41 @@ def _array(array: Any, converter: Converter) -> Reduction:
         if _keeps_its_layout(array) and (shows_its_file or mapped_memory.is_unwritten_copy(memory, converter)):
             return _map_again(array, memory, converter)
     return NotImplemented
+
+
+def _view_of_array(array: Any, converter: Converter) -> Reduction:
+    base = array.base
+    if not converter.start.has_parents_state or not (type(array) is type(base) is numpy.ndarray):
+        return NotImplemented
+    address, arrives_as_it_is = base.ctypes.data, _keeps_its_layout(base) and base.flags.writeable
+    if not (arrives_as_it_is and _is_worth_sending(address, base.nbytes, array, converter)):
+        return NotImplemented
+    return _view, (numpy.ndarray, base, array.ctypes.data - address, *_layout(array))
+
+
+def _view_of_tensor(array: Any, tensor: Any, converter: Converter) -> Reduction:
+    storage = tensor.untyped_storage()
+    # Sharing a storage would move it away from under the parent's array.
+    if converter.start.shares_arguments or type(array) is not numpy.ndarray:
+        return NotImplemented
+    if not _is_worth_sending(storage.data_ptr(), storage.nbytes(), array, converter):
+        return NotImplemented
+    return _view, (numpy.ndarray, Call(_bytes_of, storage), array.ctypes.data - storage.data_ptr(), *_layout(array))
+
+
+def _is_worth_sending(address: int, size: int, view: Any, converter: Converter) -> bool:
+    """False for a small view of a large array or storage, unless that has been sent already."""
+    return size <= max(_SMALL_BASE, 2 * view.nbytes) or ("memory", address, size) in converter.attachments
+
+
+def _bytes_of(storage: Any) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+
+
+def _layout(array: Any) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.strides, array.flags.writeable
 
 
 def _backing(array: Any) -> tuple[Any, Any]:
@@ -67,8 +113,7 @@ def _share(array: Any, converter: Converter) -> Reduction | None:
     fields = getattr(array, "__dict__", {})
     if isinstance(array, numpy.memmap):
         fields = {name: value for name, value in fields.items() if name not in _MAP_FIELDS}
-    layout = (array.dtype, array.shape, array.strides, array.flags.writeable)
-    return then(_view, (type(array), *found, *layout), _rebuild.set_fields, fields or None)
+    return then(_view, (type(array), *found, *_layout(array)), _rebuild.set_fields, fields or None)
 
 
 def _map_again(array: Any, memory: mmap.mmap, converter: Converter) -> Reduction:
@@ -112,4 +157,9 @@ def _open_archive(path: str, settings: dict[str, Any]) -> Any:
     return numpy.lib.npyio.NpzFile(open(path, "rb"), own_fid=True, **settings)
 
 
+def _set_errors(handling: dict[str, Any]) -> None:
+    numpy.seterr(**handling)
+
+
+providers.register_parts("numpy", lambda: providers.Parts(seterr=Call(_set_errors, numpy.geterr())))
 registry.register_conversion(numpy.ndarray, _array, subclasses=True)

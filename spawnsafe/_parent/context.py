@@ -20,6 +20,7 @@ class SpawnProcess(context.SpawnProcess):
         tasks = mp_internals.executor_queue(process_obj)
         if tasks is not None:
             queues.convert_executor_queue(tasks)
+            mp_internals.start_all_executor_workers()  # or each would have the state of another moment
         options = workers.worker_options(*process_obj._spawnsafe_options)
         options = dataclasses.replace(options, replaces_fork=True)
         is_worker = process_obj.daemon or tasks is not None

@@ -20,6 +20,8 @@ from spawnsafe._platform import system
 from spawnsafe._project import main_guard
 from spawnsafe._project.functions import functions_of_module
 from spawnsafe._project.modules import Project
+from spawnsafe._project.repeated_import import sparing_files
+from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import nested_code
 
 # The attribute of a module's loader that holds its code. A reload makes a new loader, and so takes the new code.
@@ -143,10 +145,14 @@ class KeptFinder:
         script = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
         vars(script).update(__file__=spec.origin, __loader__=spec.loader, __cached__=None, __package__="")
         exec(getattr(spec.loader, _CODE), vars(script))
-        sys.modules["__main__"] = script
+        mp_internals.set_script(script)
         return True
 
 
 class _KeptLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> types.CodeType:
         return getattr(self, _CODE)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        with sparing_files():
+            super().exec_module(module)

@@ -27,7 +27,7 @@ from spawnsafe._pickling.reducers.threads import LOCK, RLOCK, new_variable
 from spawnsafe._project.class_names import other_name
 from spawnsafe._project.functions import layers_of, unwrap_descriptor
 from spawnsafe._project.modules import ATOMS, Project, is_dunder
-from spawnsafe._state import fields
+from spawnsafe._state import caches, fields
 from spawnsafe._state.fields import Kind
 from spawnsafe._state.libraries import Libraries, Patch
 from spawnsafe._state.usage import Usage
@@ -302,8 +302,11 @@ class Discovery:
         is_cache = type(outer) is python_internals.lru_cache_type()
         if id(outer) in self.plan.counterparts:
             return step
-        if is_cache and is_own and outer.cache_info().currsize:
-            self.plan.not_inherited.append(NotInherited("cached-results", step.path, matters=False))
+        if is_cache and is_own and step.is_read and outer.cache_info().currsize:
+            if (filling := caches.filling(outer)) is not None:  # a result that can't travel is computed again
+                self.plan.last.append(Step(filling, step.path, silent=True))
+            else:
+                self.plan.not_inherited.append(NotInherited("cached-results", step.path, matters=False))
         held = [] if is_function or self._project.owns(type(outer)) else instance_dict(outer).values()
         defined = next((each for each in (layers[-1], *held) if self._is_defined_here(owner, key, each)), None)
         if defined is not None and not (is_function and is_own) and (not is_function or _is_decorated(defined)):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import functools
 import importlib
 import pkgutil
+import socket
 import sys
 import warnings
 from collections.abc import Callable
@@ -83,6 +85,11 @@ def _safe_globals() -> list[Any]:
     return sorted((entry for entry in listed if not str(getattr(entry, "__module__", "")).startswith(own)), key=str)
 
 
+def _own_collate_functions() -> dict[Any, Any]:
+    entries = settings_internals.collate_map().items()
+    return {cls: each for cls, each in entries if not str(getattr(each, "__module__", "")).startswith("torch.")}
+
+
 _SPARSE_CHECKS = "sparse.check_sparse_tensor_invariants"
 _SETTINGS = {
     **_functions("set_default_dtype", "get_default_dtype"),
@@ -129,6 +136,9 @@ _SETTINGS = {
         lambda: _find(_SPARSE_CHECKS).is_enabled(),
         lambda enabled: _find(f"{_SPARSE_CHECKS}.{'enable' if enabled else 'disable'}")(),
     ),
+    "default_collate_fn_map": _Setting(
+        _own_collate_functions, lambda own: settings_internals.collate_map().update(own)
+    ),
     "torch.set_printoptions": _Setting(
         settings_internals.print_options, lambda options: _find("set_printoptions")(**options)
     ),
@@ -155,6 +165,8 @@ def capture_python() -> dict[str, Call]:
     return {
         "sys.setrecursionlimit": Call(sys.setrecursionlimit, sys.getrecursionlimit()),
         "warnings.filters": Call(_restore_filters, filters),
+        "csv.field_size_limit": Call(csv.field_size_limit, csv.field_size_limit()),
+        "socket.setdefaulttimeout": Call(socket.setdefaulttimeout, socket.getdefaulttimeout()),
     }
 
 

@@ -25,7 +25,7 @@ from spawnsafe._base.inspection import definer, has_user_hooks, is_storage, name
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, first_of
 from spawnsafe._pickling.mapped_memory import shared_buffer
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
-from spawnsafe._pickling.reducers import inferred, tensors
+from spawnsafe._pickling.reducers import files, inferred, tensors
 from spawnsafe._project.functions import CODE_TYPES, unwrap_descriptor
 from spawnsafe._project.modules import Project
 from spawnsafe._report.placeholder import Placeholder
@@ -275,6 +275,12 @@ class StateWriter:
             return self._displaced_original
         if distributed.is_group_type(cls) and not self._converter.start.for_ranks:
             return lambda group, _: distributed.stand_in(group).__reduce__()
+        if cls in (
+            io.TextIOWrapper,
+            io.BufferedWriter,
+            io.FileIO,
+        ):  # in the arguments, one that is written is a culprit
+            return lambda file, converter: files.with_shared_position(file, converter) if self._step else NotImplemented
         if definer(cls, "__del__") and not issubclass(cls, io.IOBase):
             return self._note_finalizer
         is_marker = cls in self._state.libraries.types and native_base(cls) is object and not pickles_itself(cls)

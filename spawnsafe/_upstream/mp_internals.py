@@ -8,6 +8,7 @@ import gc
 import multiprocessing
 import subprocess
 import sys
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -96,6 +97,13 @@ def executor_queue(process: Any) -> Any:
     """Return the queue of tasks if this Process is a ProcessPoolExecutor's worker, and otherwise None."""
     target, args = process_call(process)
     return args[0] if getattr(target, "__module__", None) == "concurrent.futures.process" and args else None
+
+
+def start_all_executor_workers() -> None:
+    """Have the executor for which this thread is starting a worker start the others at once, as it would for fork."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_spawn_process":
+            frame.f_locals["self"]._safe_to_dynamically_spawn_children = False
 
 
 def executor_queue_type() -> type:
@@ -241,6 +249,11 @@ def script_globals() -> dict[str, Any]:
                 found = _other_holder(copy)
         _script_globals[main] = copy if found is None else found
     return _script_globals[main]
+
+
+def set_script(script: types.ModuleType) -> None:
+    """Make a module `__main__` itself, where multiprocessing would make a copy of it."""
+    sys.modules["__main__"], _script_globals[script] = script, vars(script)
 
 
 def _other_holder(copy: dict[str, Any]) -> dict[str, Any] | None:

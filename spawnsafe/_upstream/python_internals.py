@@ -76,6 +76,28 @@ def lru_cache_type() -> type:
     return functools._lru_cache_wrapper
 
 
+def cached_calls(cached: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """Return the arguments, keywords and result of each call in an `lru_cache`, which only the collector is told."""
+    options, parts = cached.cache_parameters(), gc.get_referents(cached)
+    end = next(index for index in reversed(range(len(parts))) if parts[index] is cached.__wrapped__)
+    keyword_mark = parts[end + 1]
+    if options["maxsize"] is None:
+        entries = list(parts[end - 1].items())
+    else:  # for each call there is a key, a result and their link's type, and then comes the dictionary
+        entries = list(zip(parts[1 : end - 1 : 3], parts[2 : end - 1 : 3], strict=True))
+    calls: list[tuple[tuple[Any, ...], dict[str, Any], Any]] = []
+    for key, result in entries:
+        key = key if type(key) is tuple else (key,)
+        mark = next((index for index, part in enumerate(key) if part is keyword_mark), None)
+        if mark is None:
+            calls.append((key[: len(key) // 2] if options["typed"] else key, {}, result))
+        else:  # a typed key ends with the type of each value
+            count = (len(key) - 2 * mark - 1) // 3 if options["typed"] else len(key)
+            pairs = key[mark + 1 :][: 2 * count]
+            calls.append((key[:mark], dict(zip(pairs[::2], pairs[1::2], strict=True)), result))
+    return calls
+
+
 def viewed_mapping(view: object) -> Any:
     """Return the mapping behind a dict view or a mapping proxy, which only the garbage collector is told."""
     return gc.get_referents(view)[0]

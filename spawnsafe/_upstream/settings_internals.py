@@ -16,6 +16,11 @@ def distributions_validate() -> bool:
     return torch.distributions.Distribution._validate_args
 
 
+def collate_map() -> dict[Any, Any]:
+    """Return the table through which torch's documentation says to extend `default_collate`."""
+    return torch.utils.data._utils.collate.default_collate_fn_map
+
+
 def print_options() -> dict[str, Any]:
     """Return the arguments of `torch.set_printoptions`."""
     options = torch._tensor_str.PRINT_OPTS

@@ -35,6 +35,18 @@ def reduce_tensor_data(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]
     return tensor._reduce_ex_internal(4)
 
 
+def gradient_hooks(tensor: Any) -> list[tuple[str, Any]]:
+    """Return a leaf's hooks, each after the method that registers it. Those marked as unserializable are left out."""
+    if not (tensor.requires_grad and tensor.is_leaf):
+        return []
+    tables = {
+        "register_hook": tensor._backward_hooks,
+        "register_post_accumulate_grad_hook": tensor._post_accumulate_grad_hooks,
+    }
+    hooks = [(method, hook) for method, table in tables.items() for hook in (table or {}).values()]
+    return [(method, hook) for method, hook in hooks if not hasattr(hook, "__torch_unserializable__")]
+
+
 def rebuild_unlisted(rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Rebuild a sparse tensor, and take it off the list that keeps it alive until the next `torch.load`."""
     tensor, utils = rebuild(*args), vars(torch._utils)

@@ -22,7 +22,7 @@ import pytest
 import torch
 from harness import in_rank
 
-from spawnsafe._upstream import mp_internals, python_internals, torch_internals
+from spawnsafe._upstream import mp_internals, python_internals, settings_internals, torch_internals
 
 
 def test_types_and_pickle():
@@ -116,6 +116,56 @@ def test_multiprocessing_threads():
     assert sum(map(mp_internals.is_multiprocessing_thread, threading.enumerate())) >= 2
     assert len(mp_internals.resource_sharer_descriptors()) == 1 and outbox.get() == 0
     resource_sharer.stop()
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("maxsize", [None, 9])
+def test_the_calls_in_a_cache(maxsize, typed):
+    cached = functools.lru_cache(maxsize, typed)(lambda *args, **kwargs: [args, kwargs])
+    calls = [((), {}), ((1,), {}), (((1, 2),), {}), (("a", 2.0), {"b": 2, "c": int}), ((), {"d": None})]
+    assert python_internals.cached_calls(cached) == []
+    expected = [(args, kwargs, cached(*args, **kwargs)) for args, kwargs in calls]
+    assert python_internals.cached_calls(cached) == expected
+
+
+def test_gradient_hooks_and_collate_functions():
+    tensor = torch.ones(1, requires_grad=True)
+    assert torch_internals.gradient_hooks(tensor) == []
+    tensor.register_hook(abs)
+    tensor.register_hook(torch.utils.hooks.unserializable_hook(lambda gradient: None))
+    tensor.register_post_accumulate_grad_hook(len)
+    assert torch_internals.gradient_hooks(tensor) == [
+        ("register_hook", abs),
+        ("register_post_accumulate_grad_hook", len),
+    ]
+    assert settings_internals.collate_map()[int]([1, 2]).tolist() == [1, 2]
+
+
+def test_an_executor_starts_all_its_workers_and_the_script_is_set(programs):
+    programs.script("""
+        import multiprocessing, types
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import context
+        from spawnsafe._upstream import mp_internals
+
+        class Process(context.SpawnProcess):
+            def start(self):
+                mp_internals.start_all_executor_workers()
+                super().start()
+
+        class Context(context.SpawnContext):
+            Process = Process
+
+        if __name__ == "__main__":
+            with ProcessPoolExecutor(2, Context()) as executor:
+                executor.submit(int).result()
+                assert len(multiprocessing.active_children()) == 2
+            script = types.ModuleType("__mp_main__")
+            script.__file__ = __file__
+            copy = vars(script).copy()
+            mp_internals.set_script(script)
+            assert mp_internals.script_globals() is vars(script)
+    """)
 
 
 def test_starting_a_process(programs):

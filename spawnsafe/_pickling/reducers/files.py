@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import os
+import stat
 import sys
+from multiprocessing import reduction
 from typing import Any
 
 from spawnsafe import _rebuild
@@ -12,7 +14,7 @@ from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
-from spawnsafe._platform import open_files
+from spawnsafe._platform import open_files, system
 from spawnsafe._upstream import python_internals
 
 _STREAMS = ("stdin", "stdout", "stderr")
@@ -57,12 +59,30 @@ def _file(file: Any, converter: Converter) -> Reduction:
     if not raw.mode.startswith("a") and file.writable() and not is_null:
         raise Unsendable("written-file")
     path = os.devnull if is_null else reopening.path_of_descriptor(raw.fileno(), raw.name)
-    options: dict[str, Any] = {"buffering": 0} if file is raw else {}
-    if file is not buffered:
-        options.update(encoding=file.encoding, errors=file.errors, newline=python_internals.newline_argument(file))
-        options.update(buffering=1 if file.line_buffering else -1)
     offset = reopening.position_in(file, lambda: _second_reader(file, path)) if file.readable() else None
-    return _rebuild.file, (path, mode, offset, options)
+    return _rebuild.file, (path, mode, offset, _options(file))
+
+
+def with_shared_position(file: Any, converter: Converter) -> Reduction:
+    """Send a regular file that is open only for writing as its descriptor, so that no process writes over another."""
+    raw = getattr(buffered := getattr(file, "buffer", file), "raw", buffered)
+    if not system.HAS_FORK or type(raw) is not io.FileIO or file.closed or standard_stream(file):
+        return NotImplemented
+    if raw.mode not in ("wb", "xb") or not stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+        return NotImplemented
+    descriptor = reduction.DupFd(raw.fileno())  # type: ignore[attr-defined, unused-ignore]
+    return _open_descriptor, (descriptor, raw.name, "wb" if file is buffered else "w", _options(file))
+
+
+def _open_descriptor(descriptor: Any, name: Any, mode: str, options: dict[str, Any]) -> Any:
+    return open(name if isinstance(name, str | bytes) else "", mode, opener=lambda *_: descriptor.detach(), **options)
+
+
+def _options(file: Any) -> dict[str, Any]:
+    if type(file) is not io.TextIOWrapper:
+        return {"buffering": 0} if type(file) is io.FileIO else {}
+    newline, buffering = python_internals.newline_argument(file), 1 if file.line_buffering else -1
+    return {"encoding": file.encoding, "errors": file.errors, "newline": newline, "buffering": buffering}
 
 
 def _second_reader(file: io.TextIOWrapper, path: str) -> io.TextIOWrapper:

@@ -96,8 +96,8 @@ def _module(module: types.ModuleType, converter: Converter) -> Reduction:
     converter.note("module", module)
     namespace = namespace_of(module)
     name = namespace.get("__name__")
-    aliases = (alias for alias, known in list(sys.modules.items()) if known is module)
-    for alias in [str(name)] if sys.modules.get(str(name)) is module else aliases:
+    known = {str(name): module} if sys.modules.get(str(name)) is module else sys.modules.copy()
+    for alias in (alias for alias, each in known.items() if each is module):
         if converter.receiver.can_import_module(alias):
             converter.check_import(alias)
             return _rebuild.imported_module, (alias,)

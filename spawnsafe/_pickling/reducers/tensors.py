@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import is_storage, pickles_itself
 from spawnsafe._pickling import mapped_memory
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, labelled, then
 from spawnsafe._pickling.destination import Destination
+from spawnsafe._platform.open_files import address_of
 from spawnsafe._upstream import device_internals, mp_internals, torch_internals
 
 # From this size an array travels beside the stream, so that ranks can map it and need not copy it.
@@ -43,7 +46,10 @@ def _read_only(buffer: Any) -> memoryview:
 
 
 def _attach(buffer: pickle.PickleBuffer, converter: Converter) -> Call:
-    function, args = converter.attach(id(buffer), buffer)
+    # Under fork, arrays and tensors over the same memory see each other's writes.
+    is_by_address = converter.start.has_parents_state and buffer.raw().nbytes
+    key = ("memory", address_of(buffer.raw()), buffer.raw().nbytes) if is_by_address else id(buffer)
+    function, args = converter.attach(key, buffer)
     return Call(function, *args)
 
 
@@ -212,6 +218,26 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
     return then(function, args, _rebuild.ignore, converter.add_optional(steps))
 
 
+def _with_hooks(conversion: Conversion, tensor: Any, converter: Converter) -> Reduction:
+    """Give a child with the parent's state a tensor's gradient hooks too, which torch drops."""
+    keeps_hooks = converter.start.has_parents_state and converter.destination.is_child
+    if not (keeps_hooks and (hooks := torch_internals.gradient_hooks(tensor))):
+        return conversion(tensor, converter)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "backward hook")
+        function, args, *rest = conversion(tensor, converter)
+    state, _, _, set_state = [*rest, None, None, None, None][:4]
+    return then(function, args, _set_hooks, (set_state, state, labelled("<gradient hooks>", hooks)))
+
+
+def _set_hooks(tensor: Any, parts: tuple[Any, Any, list[tuple[str, Any]]]) -> None:
+    set_state, state, hooks = parts
+    if state is not None:
+        set_state(tensor, state) if set_state else tensor.__setstate__(state)
+    for method, hook in hooks:
+        getattr(tensor, method)(hook)
+
+
 def _parameter_subclass(parameter: Any, converter: Converter) -> Reduction:
     arguments = (type(parameter), parameter.data, parameter.requires_grad)
     state = torch_internals.parameter_state(converter.ask(parameter))
@@ -248,9 +274,10 @@ def for_class(cls: type) -> Conversion | None:
     if cls is torch.Generator:
         return _generator
     if cls in (torch.Tensor, torch.nn.Parameter):
-        return _tensor
+        return functools.partial(_with_hooks, _tensor)
     if issubclass(cls, torch.nn.Parameter):
-        return None if pickles_itself(cls, torch.nn.Parameter, ("__reduce_ex__",)) else _parameter_subclass
+        is_plain = not pickles_itself(cls, torch.nn.Parameter, ("__reduce_ex__",))
+        return functools.partial(_with_hooks, _parameter_subclass) if is_plain else None
     if issubclass(cls, torch.Tensor) and not pickles_itself(cls, torch.Tensor, ("__reduce_ex__", "__setstate__")):
-        return _tensor_subclass
+        return functools.partial(_with_hooks, _tensor_subclass)
     return None

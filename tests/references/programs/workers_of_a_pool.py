@@ -1,3 +1,6 @@
+import time
+from concurrent.futures import ProcessPoolExecutor
+
 import options
 import tools
 import torch
@@ -7,6 +10,11 @@ WEIGHT = torch.zeros(2)
 
 def step(_):
     return WEIGHT.add_(1).tolist(), options.CONFIG["rate"], torch.rand(1).item(), torch.is_grad_enabled()
+
+
+def rate(_):
+    time.sleep(0.2)
+    return options.CONFIG["rate"]
 
 
 def fill(tensor):
@@ -23,3 +31,7 @@ if __name__ == "__main__":
         process.start()
         process.join()
         print(tensor.tolist(), tensor.is_shared(), WEIGHT.tolist())
+    with ProcessPoolExecutor(2, tools.context()) as executor:
+        first = executor.submit(rate, 0)
+        options.CONFIG["rate"] = 0.5
+        print({*executor.map(rate, range(10)), first.result()})

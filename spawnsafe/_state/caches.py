@@ -1,0 +1,35 @@
+"""The results that an `lru_cache` holds. One is often a singleton, such as settings that `main()` has changed."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from spawnsafe._pickling.converter import Call
+from spawnsafe._upstream import python_internals
+
+
+def filling(cached: Any) -> Call | None:
+    """Return the call that gives a child's cache this one's results, or None if that can't be done."""
+    function = cached.__wrapped__
+    if type(function) is not types.FunctionType or function.__closure__:
+        return None
+    return Call(_fill, cached, python_internals.cached_calls(cached))
+
+
+def _fill(cached: Any, calls: list[tuple[tuple[Any, ...], dict[str, Any], Any]]) -> None:
+    """A cache takes only what its function returns, so that function is given other code for a moment."""
+    function = cached.__wrapped__
+    code, defaults = function.__code__, function.__kwdefaults__
+    cached.cache_clear()
+    try:
+        function.__code__ = _given_result.__code__
+        for args, kwargs, result in calls:
+            function.__kwdefaults__ = {"_spawnsafe_result": result}
+            cached(*args, **kwargs)
+    finally:
+        function.__code__, function.__kwdefaults__ = code, defaults
+
+
+def _given_result(*args: Any, _spawnsafe_result: Any, **kwargs: Any) -> Any:
+    return _spawnsafe_result
