@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
 
 from spawnsafe import _rebuild
+from spawnsafe._base.inspection import instance_dict
 from spawnsafe._pickling import mapped_memory, registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, then
 from spawnsafe._platform import open_files
@@ -20,6 +22,8 @@ from spawnsafe._state import providers
 
 # What a memmap knows of its file.
 _MAP_FIELDS = ("_mmap", "filename", "offset", "mode")
+# The attributes of the object that stands between a sliding window and its array.
+_STRIDE_TRICK = {"__array_interface__", "base"}
 # Up to this many bytes, an array travels whole for the sake of any view of it.
 _SMALL_BASE = 1 << 24
 
@@ -27,11 +31,11 @@ _SMALL_BASE = 1 << 24
 def _array(array: Any, converter: Converter) -> Reduction:
     if array.base is None or not converter.destination.is_child:
         return NotImplemented
-    memory, owner = _backing(array)
     if not array.size or array.dtype.hasobject:
         return NotImplemented
+    *arrays, memory = _bases(array)
     if memory is None:
-        return _view_of_array(array, converter)
+        return _view_of_array(array, arrays[-1], converter)
     if type(array) is not numpy.ndarray and reopening.user_pickles(type(array), numpy.ndarray, converter):
         return NotImplemented
     if converter.start.has_parents_state and (shared := _share(array, converter)):
@@ -41,19 +45,20 @@ def _array(array: Any, converter: Converter) -> Reduction:
         return _view_of_tensor(array, memory, converter)
     if not isinstance(memory, mmap.mmap) or not (type(array) is numpy.ndarray or isinstance(array, numpy.memmap)):
         return NotImplemented
-    is_writable = owner is not None and owner.mode in ("r+", "w+")
+    modes = [each.mode for each in arrays if isinstance(each, numpy.memmap)]
+    is_writable = bool(modes) and modes[-1] in ("r+", "w+")
     if is_writable and array.flags.writeable:
         converter.note("private-map", array)
     shows_its_file = is_writable or mapped_memory.is_read_only(memory)
     # Where the array can't be mapped, pickle copies it.
     with contextlib.suppress(OSError, Unsendable):
-        if _keeps_its_layout(array) and (shows_its_file or mapped_memory.is_unwritten_copy(memory, converter)):
+        may_map = converter.start.has_parents_state or _keeps_its_layout(array)
+        if may_map and (shows_its_file or mapped_memory.is_unwritten_copy(memory, converter)):
             return _map_again(array, memory, converter)
     return NotImplemented
 
 
-def _view_of_array(array: Any, converter: Converter) -> Reduction:
-    base = array.base
+def _view_of_array(array: Any, base: Any, converter: Converter) -> Reduction:
     if not converter.start.has_parents_state or not (type(array) is type(base) is numpy.ndarray):
         return NotImplemented
     address, arrives_as_it_is = base.ctypes.data, _keeps_its_layout(base) and base.flags.writeable
@@ -87,13 +92,12 @@ def _layout(array: Any) -> tuple[Any, ...]:
     return array.dtype, array.shape, array.strides, array.flags.writeable
 
 
-def _backing(array: Any) -> tuple[Any, Any]:
-    """Return what holds an array's memory, unless NumPy does, and the memmap that was made on it, if there is one."""
-    owner = None
-    while isinstance(array, numpy.ndarray | memoryview):
-        owner = array if isinstance(array, numpy.memmap) else owner
+def _bases(array: Any) -> Iterator[Any]:
+    """Yield an array and each one that it is a view of. Then yield what holds the memory, or None if NumPy does."""
+    while isinstance(array, numpy.ndarray | memoryview) or instance_dict(array).keys() == _STRIDE_TRICK:
+        yield array
         array = array.obj if isinstance(array, memoryview) else array.base
-    return array, owner
+    yield array
 
 
 def _keeps_its_layout(array: Any) -> bool:

@@ -14,8 +14,8 @@ import os
 import pickle
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
+from multiprocessing import connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from spawnsafe._pickling import load
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.message_tensors import MessageTensors, View, used_parts
 from spawnsafe._platform import anonymous_memory
-from spawnsafe._upstream import torch_internals
+from spawnsafe._upstream import mp_internals, torch_internals
 
 # Up to this size a storage travels whole, however little of it is used.
 _SMALL = 1 << 14
@@ -48,8 +48,8 @@ class Packed(NamedTuple):
 class Contents:
     """A message's table of storages, its pickle, and the bytes of its small storages, in that order."""
 
-    def __init__(self, body: memoryview, tensors: MessageTensors, shares: bool, has_link: bool) -> None:
-        self._body, self._tensors, self._has_link = body, tensors, has_link
+    def __init__(self, body: memoryview, tensors: MessageTensors, shares: bool, has_descriptor_pipe: bool) -> None:
+        self._body, self._tensors, self._has_descriptor_pipe = body, tensors, has_descriptor_pipe
         self._parts: list[tuple[int, int]] = []  # by address and length
         self._lent: list[buffers.Buffer] = []
         if shares:
@@ -69,7 +69,7 @@ class Contents:
         if self._can_lend(size) and (buffer := buffers.pool().lend_at(address)):
             return size, self._add(buffer), views
         used, parts, moved = used_parts(address, size, views)
-        if used >= _LARGE and (not self._has_link or _is_cheaper_to_share(storage, views, used)):
+        if used >= _LARGE and (not self._has_descriptor_pipe or _is_cheaper_to_share(storage, views, used)):
             shared_memory.share_for_message([storage])
             return size, storage, views
         if self._can_lend(used):
@@ -78,7 +78,7 @@ class Contents:
         return used, None, moved
 
     def _can_lend(self, size: int) -> bool:
-        return size >= _LARGE and self._has_link and len(self._lent) < _MOST_LARGE
+        return size >= _LARGE and self._has_descriptor_pipe and len(self._lent) < _MOST_LARGE
 
     def _add(self, buffer: buffers.Buffer) -> int:
         self._lent.append(buffer)
@@ -87,7 +87,7 @@ class Contents:
     def pack(self, is_batch: bool) -> Packed:
         sizes = len(self._table), len(self._body)
         size = sum(sizes) + sum(length for _, length in self._parts)
-        if not self._has_link or (size <= LONGEST_WRITE - 200 and not self._lent):
+        if not self._has_descriptor_pipe or (size <= LONGEST_WRITE - 200 and not self._lent):
             data = bytearray().join([self._table, self._body, *(ctypes.string_at(*part) for part in self._parts)])
             return Packed(pickle.dumps(Call(_unpack, *sizes, data), 5))
         self._add(_filled(size, self._parts, self._table, self._body))
@@ -160,49 +160,50 @@ def _unpack_lent(fds: list[int], count: int, size: int, table_size: int, body_si
     return _unpack(table_size, body_size, contents, large)
 
 
-class Link:
-    """Joins a queue's pipe to a second one, which carries the descriptors of its messages' buffers.
+class PipeEnd(connection.Connection):  # type: ignore[type-arg, unused-ignore]
+    """An end of a queue's pipe, joined to a second pipe that carries the descriptors of its messages' buffers.
 
     The queue's locks are held while either is used, so both have the messages in the same order.
     """
 
-    def __init__(self, reader: Any, writer: Any, descriptors: anonymous_memory.DescriptorPipe) -> None:
-        self.descriptors = descriptors
-        self._reader, self._writer, self._next = weakref.ref(reader), weakref.ref(writer), threading.local()
-        # Pools use the pipe's ends directly. Each must still be closed as soon as it is dropped.
-        reader.poll, reader.recv, reader.recv_bytes = self._poll, self._receive, self._read
-        writer.send_bytes = self._write_staged
+    descriptors: anonymous_memory.DescriptorPipe
+    _next: threading.local
+
+    @classmethod
+    def adopt(cls, end: Any, descriptors: anonymous_memory.DescriptorPipe) -> None:
+        end.__class__, end.descriptors, end._next = cls, descriptors, threading.local()
 
     def has_room(self) -> bool:
         """True if writing a message that fits the pipe would not block."""
-        return anonymous_memory.is_writable(self._writer()) and self.descriptors.has_room()
+        return anonymous_memory.is_writable(self) and self.descriptors.has_room()
 
     def write(self, packed: Packed) -> None:
         if packed.lent:
             self.descriptors.send(packed.data, [buffer.fd for buffer in packed.lent])
-        writer: Any = self._writer()
-        type(writer).send_bytes(writer, packed.data)
+        super().send_bytes(packed.data)
 
     def stage(self, packed: Packed) -> None:
         """Replace this thread's next write. multiprocessing hands on nothing but bytes from pickling to writing."""
         self._next.packed = packed
 
-    def _write_staged(self, data: bytes) -> None:
+    def send_bytes(self, data: Any) -> None:  # type: ignore[override]
         self.write(vars(self._next).pop("packed", None) or Packed(data))
 
-    def _poll(self, timeout: float | None = 0.0) -> bool:
-        return anonymous_memory.is_readable(self._reader(), timeout)
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        return anonymous_memory.is_readable(self, timeout)
 
-    def _read(self) -> bytes:
-        reader: Any = self._reader()
-        data = type(reader).recv_bytes(reader)
+    def recv_bytes(self) -> bytes:  # type: ignore[override]
+        data = super().recv_bytes()
         if not data.startswith(_NOT_A_PICKLE):
             return data
         fds = self.descriptors.receive(data)
         return pickle.dumps(Call(_unpack_lent, fds, *pickle.loads(data[1:])[1:]))
 
-    def _receive(self) -> Any:
-        return pickle.loads(self._read())
+    def recv(self) -> Any:
+        return pickle.loads(self.recv_bytes())
+
+
+ForkingPickler.register(PipeEnd, mp_internals.forking_reducers()[connection.Connection])
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from multiprocessing import queues
 from typing import Any
 
 from spawnsafe._ipc import transport
-from spawnsafe._ipc.transport import Packed
+from spawnsafe._ipc.transport import Packed, PipeEnd
 from spawnsafe._parent import multiprocessing_patches
 from spawnsafe._pickling.converter import Reduction
 from spawnsafe._pickling.message_tensors import MessageTensors
@@ -30,7 +30,7 @@ class _Message:
     def __init__(self, obj: Any, writer: Any, is_task: bool = False, queue: _Converting | None = None) -> None:
         self._is_from_child = queue is not None and queue._maker not in (None, os.getpid())
         self.obj, self._channel = obj, Channel(writer, True, is_task, self._is_from_child)
-        self._link = queue._link if queue is not None and self._is_from_child else None
+        self._end = writer if self._is_from_child and isinstance(writer, PipeEnd) else None
         self._has_thread = isinstance(queue, queues.Queue)
         self.packed: Packed | None = None
         if not self._is_from_child and writer not in sent_connections:  # the reader has yet to be started
@@ -39,8 +39,8 @@ class _Message:
     def pack(self, is_batch: bool = False) -> Packed:
         body, tensors = self._pickle()
         # Other data stays in a SimpleQueue's pipe, since nothing else would hold back a fast writer.
-        if tensors.count or (self._link and self._has_thread and len(body) > transport.LONGEST_WRITE):
-            return transport.Contents(body, tensors, not self._is_from_child, self._link is not None).pack(is_batch)
+        if tensors.count or (self._end and self._has_thread and len(body) > transport.LONGEST_WRITE):
+            return transport.Contents(body, tensors, not self._is_from_child, self._end is not None).pack(is_batch)
         return Packed(bytes(body))
 
     def _pickle(self) -> tuple[memoryview, MessageTensors]:
@@ -59,9 +59,9 @@ class _Message:
             if not (self._has_thread and self._is_from_child):
                 raise
             return _raise, (error,)  # the queue's thread would only print it, and the reader would wait for ever
-        if self._link is None:
+        if self._end is None:
             return pickle.loads, (packed.data,)
-        self._link.stage(packed)
+        self._end.stage(packed)
         return tuple, ()
 
 
@@ -81,10 +81,9 @@ class _Converting:
 
     _has_tasks = False
     _maker: int | None = None  # the id of the process that made the queue
-    _link: transport.Link | None = None
 
     def __getstate__(self) -> Any:
-        return super().__getstate__(), self._maker, self._link and self._link.descriptors
+        return super().__getstate__(), self._maker, getattr(mp_internals.queue_writer(self), "descriptors", None)
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state[0])  # type: ignore[misc]
@@ -95,7 +94,8 @@ class _Converting:
     def _connect(self, maker: int | None, descriptors: anonymous_memory.DescriptorPipe | None) -> None:
         self._maker = maker
         if descriptors is not None:
-            self._link = transport.Link(*mp_internals.queue_ends(self), descriptors)
+            for end in mp_internals.queue_ends(self):
+                PipeEnd.adopt(end, descriptors)
             python_internals.rebind_queue_ends(self)
 
     def put(self, obj: Any, *args: Any, **kwargs: Any) -> None:
@@ -112,10 +112,10 @@ class _Converting:
 
     def _write_now(self, packed: Packed) -> bool:
         """Write without waking the queue's thread, which takes longer than a small batch, unless that would block."""
-        link = self._link
-        if link is None or type(self) is not Queue or len(packed.data) > transport.LONGEST_WRITE:
+        end = mp_internals.queue_writer(self)
+        if not isinstance(end, PipeEnd) or type(self) is not Queue or len(packed.data) > transport.LONGEST_WRITE:
             return False
-        return python_internals.put_directly(self, link.has_room, functools.partial(link.write, packed))
+        return python_internals.put_directly(self, end.has_room, functools.partial(end.write, packed))
 
     def _takes_batches(self) -> bool:
         """True for a DataLoader's queue of results, in one of its workers."""

@@ -11,6 +11,8 @@ from typing import Any
 
 from spawnsafe._upstream import torch_internals
 
+_MODULES = ("random", "numpy.random", "torch")
+
 
 def capture(for_ranks: bool) -> dict[str, Callable[[], None]]:
     """Return the functions that make a child continue the streams, by the names that a report gives them."""
@@ -34,6 +36,23 @@ def seeded() -> list[str]:
     generator = numpy.get_bit_generator() if numpy and hasattr(numpy, "get_bit_generator") else None
     # `numpy.random.seed` drops the seed sequence.
     return found + ["numpy.random.seed"] * (getattr(generator, "_seed_seq", True) is None)
+
+
+def global_generators() -> list[Any]:
+    """Return the generators behind the functions of `random`, NumPy and torch, or None for one not imported."""
+    python, numpy, torch = map(sys.modules.get, _MODULES)
+    return [python and python.random.__self__, numpy and numpy.rand.__self__, torch and torch.default_generator]
+
+
+def by_name(generator: Any) -> Any:
+    """Reduce a global generator to the child's own, which gets seeded. `from random import uniform` holds one."""
+    found = (index for index, each in enumerate(global_generators()) if each is generator)
+    return next(((_global_generator, (index,)) for index in found), NotImplemented)
+
+
+def _global_generator(index: int) -> Any:
+    importlib.import_module(_MODULES[index])
+    return global_generators()[index]
 
 
 def renew() -> None:

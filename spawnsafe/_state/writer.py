@@ -29,7 +29,7 @@ from spawnsafe._pickling.reducers import files, inferred, tensors
 from spawnsafe._project.functions import CODE_TYPES, unwrap_descriptor
 from spawnsafe._project.modules import Project
 from spawnsafe._report.placeholder import Placeholder
-from spawnsafe._state import distributed, fields, findings
+from spawnsafe._state import distributed, fields, findings, random_streams
 from spawnsafe._state.checksums import digest, is_changed_in_place
 from spawnsafe._state.discovery import Discovery, Step, is_simple, state_by_path
 from spawnsafe._state.libraries import Libraries, Patch
@@ -275,11 +275,9 @@ class StateWriter:
             return self._displaced_original
         if distributed.is_group_type(cls) and not self._converter.start.for_ranks:
             return lambda group, _: distributed.stand_in(group).__reduce__()
-        if cls in (
-            io.TextIOWrapper,
-            io.BufferedWriter,
-            io.FileIO,
-        ):  # in the arguments, one that is written is a culprit
+        if cls in map(type, random_streams.global_generators()):
+            return lambda generator, _: random_streams.by_name(generator)
+        if cls in (io.TextIOWrapper, io.BufferedWriter, io.FileIO):  # among the arguments, a written one is a culprit
             return lambda file, converter: files.with_shared_position(file, converter) if self._step else NotImplemented
         if definer(cls, "__del__") and not issubclass(cls, io.IOBase):
             return self._note_finalizer

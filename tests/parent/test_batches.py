@@ -352,3 +352,21 @@ def test_nothing_needs_dev_shm_or_a_descriptor_for_each_tensor(programs):
     command = [*unshare, f'{mount} && exec "$0" "$1"', sys.executable, programs.write("main.py", source)]
     ran = subprocess.run(command, env=programs.environment(), capture_output=True, text=True, timeout=150)
     assert ran.returncode == 0, ran.stderr
+
+
+def test_a_queue_works_for_a_finalizer_that_the_collector_calls(programs):
+    outcome = programs.script("""
+        import gc, spawnsafe
+
+        class Iterator:
+            def __del__(self):
+                self.queue.put("goodbye")
+                print(self.queue.get(timeout=10))
+
+        gc.disable()  # so that finalizers run in the order of creation, and the pipe is still open
+        iterator = Iterator()
+        iterator.queue, iterator.cycle = spawnsafe.get_context(warm=False).Queue(), iterator
+        del iterator
+        gc.collect()
+    """)
+    assert outcome.out == "goodbye\n"

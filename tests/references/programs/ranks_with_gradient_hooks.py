@@ -1,3 +1,6 @@
+import random
+from random import random as draw
+
 import tools
 import torch
 
@@ -14,7 +17,8 @@ def main():
         torch.distributed.init_process_group("gloo", f"file://{__file__}.store", rank=rank, world_size=2)
         torch.distributed.all_gather_object(orders := [None, None], list(LABELS))
         (frozen * stepped * 3).sum().backward()
-        tools.report(rank, frozen.grad.tolist(), seen, orders[0] == orders[1])
+        random.seed(rank)
+        tools.report(rank, frozen.grad.tolist(), seen, orders[0] == orders[1], draw())
 
     tools.launch(train)
 

@@ -25,6 +25,7 @@ def double(x):
     return x * 2
 
 
+DEFAULTS = dict(globals())
 TRANSFORMS = {"double": lambda x: double(x)}
 
 
@@ -40,6 +41,7 @@ class Rollouts(IterableDataset):
         self.table = numpy.zeros((2**12, 2**10), order="F")
         self.corner, self.backwards = self.table[1:2, 1:2], self.table[::-1]
         self.as_tensor = torch.from_numpy(self.table)
+        self.windows = numpy.lib.stride_tricks.sliding_window_view(self.state, 1)
         self.buffer = torch.zeros(2)
         self.as_array = self.buffer.numpy()[1:]
 
@@ -48,7 +50,15 @@ class Rollouts(IterableDataset):
             self.position += self.velocity
             self.corner += 1
             self.as_array[:] = step + 1
-            views = self.state, self.table[1, 1], self.backwards[-2, 1], self.as_tensor[1, 1], self.buffer
+            views = (
+                self.windows,
+                self.windows.strides,
+                self.state,
+                self.table[1, 1],
+                self.backwards[-2, 1],
+                self.as_tensor[1, 1],
+                self.buffer,
+            )
             cached = settings().crop, vocabulary("a"), vocabulary("a", size=1), vocabulary("b")
             python = numpy.geterr(), csv.field_size_limit(), socket.getdefaulttimeout()
             yield Box(repr((views, cached, python, TRANSFORMS["double"](self.buffer))))
