@@ -124,7 +124,9 @@ class ReceiverImports:
         if spec is None or spec.origin is None:
             # A package may make submodules while it is imported; those have no file.
             return file is None and (bool(parent) or spec is not None)
-        return file is None or not spec.has_location or os.path.realpath(spec.origin) == os.path.realpath(file)
+        if file in (None, spec.origin) or not spec.has_location:
+            return True
+        return os.path.realpath(spec.origin) == os.path.realpath(str(file))
 
 
 def _is_from_script(thing: Any) -> bool:

@@ -48,6 +48,8 @@ class _Loaded:
     server: Server | None = None
     contents: object = None
     is_unfit: bool = False
+    # Whether the latest start found other contents, as each does if the dataset is told its epoch.
+    has_changed: bool = False
     # Shared storages are compared by address, so they must not be freed.
     storages: list[Any] = field(default_factory=list)
     # Waits for workers that were asked for before it was known whether the contents still hold.
@@ -100,7 +102,7 @@ class Templates:
     def fork_ahead(self, loader: Any, count: int) -> None:
         """Have a loader's template fork, on another core, while this process packs the dataset to compare it."""
         template = self._template_of(loader)
-        if template.server is not None and template.ahead is None:
+        if template.server is not None and template.ahead is None and not template.has_changed:
             template.ahead = template.server.fork(count, Role.WORKER)
 
     def drop_ahead(self, loader: Any) -> None:
@@ -113,6 +115,7 @@ class Templates:
         template = self._template_of(start.loader)
         root = None if template.is_unfit else _contents(start.payload)
         children = template.fork((project, root), start.count, Role.WORKER)
+        template.has_changed = template.server is not None and not children
         if not children:
             template.close()
         if not children and root is not None:
