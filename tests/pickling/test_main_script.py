@@ -42,7 +42,7 @@ WAYS = {
     "no guard": (PROGRAM + "launch()\n", ["main.py"], "", {1}),
     "no guard, conditional": (PROGRAM + "if SCALE > 1:\n    launch()\n", ["main.py"], "", {1}),
     # The first rank whose import reaches the launch ends the attempt, perhaps before the other has got so far.
-    "no guard, in doubt": (PROGRAM + "if len('doubt'):\n    launch()\n", ["main.py"], "", {2, 3}),
+    "no guard, in doubt": (PROGRAM + "import os\nif os.getpid():\n    launch()\n", ["main.py"], "", {2, 3}),
     "-c": (GUARDED, ["-c", GUARDED], "", {1}),
     "stdin": (GUARDED, ["-"], GUARDED, {1}),
     "-m module": (GUARDED, ["-m", "main"], "", {3}),
