@@ -73,7 +73,8 @@ def spawn(
     if arguments.start_method(start_method) != "spawn":
         message = f"spawn() always spawns; for start_method={start_method!r}, call start_processes()"
         _warnings.warn(message, FutureWarning, stacklevel=2)
-    return torch_launcher.start_processes("spawn", fn, args, nprocs, join, daemon, "spawn", options)
+    context = torch_launcher.launch("spawn", fn, args, nprocs, options, join, daemon, "spawn")
+    return None if join else context
 
 
 def start_processes(
@@ -88,14 +89,15 @@ def start_processes(
     """`spawn` with a choice of start method. An explicit "fork" sends nothing and keeps fork's meaning."""
     from spawnsafe._parent import torch_launcher
 
-    return torch_launcher.start_processes("start_processes", fn, args, nprocs, join, daemon, start_method, options)
+    context = torch_launcher.launch("start_processes", fn, args, nprocs, options, join, daemon, start_method)
+    return None if join else context
 
 
 def run(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int = 1, **options: Unpack[Keywords]) -> list[T]:
     """`spawn`, returning each rank's return value in rank order. The values are copies."""
     from spawnsafe._parent import torch_launcher
 
-    return torch_launcher.run(fn, args, nprocs, options)
+    return torch_launcher.launch("run", fn, args, nprocs, options, join=True, daemon=False, method="spawn")
 
 
 def check(
@@ -112,7 +114,7 @@ def check(
     """
     from spawnsafe._parent import torch_launcher
 
-    return torch_launcher.check(fn, args, load, {"kwargs": kwargs, "inherit": inherit})
+    return torch_launcher.check(fn, args, kwargs, inherit, load)
 
 
 def get_context(*, warm: bool = True, inherit: bool | str | Iterable[str] | None = None) -> SpawnContext:
@@ -122,9 +124,8 @@ def get_context(*, warm: bool = True, inherit: bool | str | Iterable[str] | None
     they have imported the libraries ahead of need. Other contexts are not affected.
     """
     with _gc_paused():
-        from spawnsafe._parent import context, workers
+        from spawnsafe._parent import context
 
-    workers.worker_options(warm, inherit)  # a bad value is an error here, and not at the first start
     return context.Context(warm, inherit)
 
 

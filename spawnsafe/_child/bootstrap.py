@@ -6,11 +6,12 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import spawn
+from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._base.gc_pause import gc_paused
-from spawnsafe._base.import_hooks import ImportHook
-from spawnsafe._child import breakpoints, ddp
+from spawnsafe._base.import_hooks import AfterImport, ImportHook
+from spawnsafe._child import ddp
 from spawnsafe._child.failure import MissingGlobalError
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
@@ -21,6 +22,8 @@ from spawnsafe._upstream import mp_internals
 
 # What a warm start has put off until the child has its own variables.
 before_script: list[Callable[[], None]] = []
+# `breakpoint()` calls `pdb.set_trace`, which would read the standard input that multiprocessing has closed.
+breakpoints = AfterImport(["pdb"], lambda name, pdb: setattr(pdb, "set_trace", _set_trace))
 
 
 def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
@@ -40,8 +43,7 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables
         payload = config.payload.open()
     finally:
-        if hook in sys.meta_path:
-            sys.meta_path.remove(hook)
+        hook.remove()
     if "torch" in sys.modules:
         ddp.install(rank)
     return payload
@@ -62,3 +64,9 @@ def _import_main_script(how: Mapping[str, str], kept: KeptFinder | None) -> None
         spawn.prepare(dict(how))
     elif mp_internals.is_bootstrapping():  # the parent's code comes by value, and takes over the empty `__main__`
         received.empty_main.append(sys.modules["__main__"])
+
+
+def _set_trace(*, header: str | None = None, **options: Any) -> None:
+    from spawnsafe._child import debugger
+
+    debugger.stop_in(sys._getframe(1), header, options)

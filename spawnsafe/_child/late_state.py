@@ -38,7 +38,8 @@ def take(address: Any) -> None:
         if path[0] in modules and _after_import.get(path) != _version(value)
     }
     # A global's object stays too if something in it has changed.
-    holders = [(place, value) for path, place, value in _places() if any(path == other[:2] for other in changed)]
+    changed_globals = {path[:2] for path in changed}
+    holders = [(place, value) for path, place, value in _places() if path in changed_globals]
     lists = [(value, value.copy()) for _, value in changed.values() if type(value) is list]
     _after_import.clear()
     with mp_internals.connect_to_parent(address) as link:

@@ -7,18 +7,15 @@ import sys
 from collections import Counter
 from typing import Any
 
-from spawnsafe._ipc.protocol import RankConfig
+from spawnsafe._ipc.protocol import GroupConfig
 from spawnsafe._platform import system
 from spawnsafe._upstream import rendezvous_internals
 
 ADDRESS = "127.0.0.1"
 
 
-def set_variables(config: RankConfig, rank: int) -> None:
+def set_variables(group: GroupConfig, rank: int, nprocs: int) -> None:
     """Set torchrun's variables and the number of threads. This comes before the script, which may overrule them."""
-    group, nprocs = config.group, config.nprocs
-    if group is None:
-        return
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs))
     os.environ.update(MASTER_ADDR=ADDRESS, MASTER_PORT=str(group.port))
     # Left to themselves, gloo and NCCL listen on the address of the host's name.
@@ -31,18 +28,16 @@ def set_variables(config: RankConfig, rank: int) -> None:
             torch.set_num_threads(group.threads)
 
 
-def join(config: RankConfig, rank: int, store_path: str) -> None:
-    """Select the rank's device and join the group, if the launch has one.
+def join(group: GroupConfig, rank: int, nprocs: int, store_path: str) -> None:
+    """Select the rank's device and join the group.
 
     The ranks meet in a file of the launch's private folder. Any user of the machine could join a store on a port.
     """
-    if config.group is None:
-        return
     import torch
     import torch.distributed as dist
 
-    if config.group.device_type is not None:
-        getattr(torch, config.group.device_type).set_device(rank)
+    if group.device_type is not None:
+        getattr(torch, group.device_type).set_device(rank)
     store = dist.FileStore(store_path)  # type: ignore[attr-defined]
     groups_of_size: Counter[int] = Counter()
 
@@ -50,21 +45,13 @@ def join(config: RankConfig, rank: int, store_path: str) -> None:
         groups_of_size[world_size] += 1  # a group that `fn` makes must not read the addresses of an earlier one
         return dist.PrefixStore(f"{world_size}/{groups_of_size[world_size]}", store)  # type: ignore[attr-defined]
 
-    rendezvous_internals.replace_tcp_store(config.group.port, unused_keys)
-    address = f"tcp://{ADDRESS}:{config.group.port}"
-    dist.init_process_group(config.group.backend, address, rank=rank, world_size=config.nprocs)
+    rendezvous_internals.replace_tcp_store(group.port, unused_keys)
+    dist.init_process_group(group.backend, f"tcp://{ADDRESS}:{group.port}", rank=rank, world_size=nprocs)
 
 
-def explain_second_init(config: RankConfig, error: ValueError) -> None:
-    """Add the fix to torch's error for a `fn` that still calls `init_process_group`."""
-    if config.group is not None and type(error) is ValueError and "default process group twice" in str(error):
-        error.args = (f"{error} backend= has already made the group: remove this call, or that option.",)
-
-
-def leave(config: RankConfig) -> None:
+def leave() -> None:
     """Destroy the launch's group. Call this only after a success, because it may wait for the other ranks."""
-    if config.group is not None:
-        import torch.distributed as dist
+    import torch.distributed as dist
 
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from spawnsafe._base.tracebacks import drop_own_frames
-from spawnsafe._child import breakpoints, failure, process_group
-from spawnsafe._child.bootstrap import bootstrap
+from spawnsafe._child import failure, process_group
+from spawnsafe._child.bootstrap import bootstrap, breakpoints
 from spawnsafe._ipc import stack_file
 from spawnsafe._ipc.output import RankOutput
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, Job, RankConfig, Stage, Status
@@ -44,7 +44,8 @@ class Rank:
         current, source = self, self.config.source
         self._install_handlers()
         with self.reporting(Stage.START):
-            process_group.set_variables(self.config, self.index)
+            if self.config.group:
+                process_group.set_variables(self.config.group, self.index, self.config.nprocs)
             if isinstance(source, ForkConfig):
                 source.setup()
                 self.job = source.job
@@ -74,23 +75,21 @@ class Rank:
         """Call `fn`, and leave its result for the parent."""
         fn, args, kwargs = self.job
         stack_file.write_on_interrupt()  # again, since the start has replaced the handler of SIGINT
-        process_group.join(self.config, rank, self.status.writable_path(Status.STORE, 0))
+        if group := self.config.group:
+            process_group.join(group, rank, self.config.nprocs, self.status.writable_path(Status.STORE, 0))
         try:
             result = fn(rank, *args, **kwargs)
         except ValueError as error:
-            process_group.explain_second_init(self.config, error)
+            if group and type(error) is ValueError and "default process group twice" in str(error):
+                error.args = (f"{error} backend= has already made the group: remove this call, or that option.",)
             raise
-        if self.config.keep_results and self._is_this_process():
+        if self.config.keep_results and self.is_this_process():
             from spawnsafe._ipc import results
 
             results.write(self.status.writable_path(Status.RESULT, rank), "result", result)
 
-    def leave_group(self) -> None:
-        if self._is_this_process():
-            process_group.leave(self.config)
-
     def report_done(self) -> None:
-        if self._is_this_process():
+        if self.is_this_process():
             with contextlib.suppress(OSError):
                 self.status.write(Status.DONE, self.index)
 
@@ -123,7 +122,7 @@ class Rank:
         except BaseException as error:
             if stage is Stage.RUN and failure.is_clean_exit(error):
                 return
-            if self._is_this_process():
+            if self.is_this_process():
                 self.report_failure(error, stage, self.index)
             raise error if isinstance(error, SystemExit) else SystemExit(1) from None
 
@@ -158,7 +157,7 @@ class Rank:
         with contextlib.suppress(OSError):
             if failure.follows_interrupt(error):
                 self.status.write(Status.INTERRUPTED, os.getpid())
-            elif isinstance(error, Exception) and self._is_this_process():
+            elif isinstance(error, Exception) and self.is_this_process():
                 self.status.write(
                     Status.HANDLING, self.index, failure.describe(error, self.index, self.index, Stage.RUN)
                 )
@@ -171,7 +170,7 @@ class Rank:
         pids = self.status.read_all(Status.PIDS).get(0)
         return bool(pids) and not any(system.is_alive(pids[index]) for index in missing)  # type: ignore[index]
 
-    def _is_this_process(self) -> bool:
+    def is_this_process(self) -> bool:
         """False in a child that `fn` made with `os.fork`, which leaves through the same frames."""
         return self._pid == os.getpid()
 
@@ -196,7 +195,8 @@ def run_torch_rank(index: int) -> None:
         if not current.config.dry_run and current.wait_for_start():
             current.run(index)
     with current.reporting(Stage.RUN):  # a block of its own, because `sys.exit(0)` ends the one above
-        current.leave_group()
+        if current.config.group and current.is_this_process():
+            process_group.leave()
     current.report_done()
 
 

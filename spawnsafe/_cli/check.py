@@ -11,7 +11,7 @@ import tempfile
 
 from spawnsafe._base.options import CHECK_VARIABLE
 from spawnsafe._ipc import check_file
-from spawnsafe._parent import diagnosis
+from spawnsafe._parent import diagnosis, preflight
 from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system
 from spawnsafe._report.report import Report
@@ -77,4 +77,5 @@ def _run(command: list[str], environment: dict[str, str], report: str, stdout: o
 def _needs_spawnsafe(report: Report) -> bool:
     if report.way != "spawn":
         return bool(report.culprits)
-    return bool(report.conversions or report.warnings)
+    torchs_start_fails = report.start.startswith("fork's") and not report.start.endswith(preflight.ASKED_FOR)
+    return torchs_start_fails or bool(report.conversions or report.warnings)

@@ -24,6 +24,7 @@ _SHARED_MEMORY_FIX = "spawnsafe needs no more. NCCL and loaders without get_cont
 _ENOUGH_SHARED_MEMORY = 10**9
 _ENOUGH_DESCRIPTORS = 4096
 _OLDEST_TORCH = (2, 4)
+_LIBRARIES = ("cloudpickle", "psutil", "wrapt", "xxhash")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _GOOGLE_NETWORK_AND_DISK = ("0x0042", "0x001f")
 
@@ -74,7 +75,7 @@ def _versions() -> Iterator[Line]:
         yield Line("torch_xla", f"{xla}, which is not built for this torch", fix, fatal=True)
     else:
         yield Line("torch_xla", xla or "not installed")
-    yield Line("libraries", ", ".join(f"{name} {_version(name)}" for name in ("cloudpickle", "psutil", "wrapt")))
+    yield Line("libraries", ", ".join(f"{name} {_version(name)}" for name in _LIBRARIES))
 
 
 def _opt_in() -> Iterator[Line]:

@@ -145,16 +145,13 @@ def _is_opaque(obj: Any) -> bool:
     if package in _HOLD_DESCRIPTORS or base.__name__ == "PyCapsule":
         return True
     # A native type that names no module is listed as a builtin, so those are checked by name.
-    if package in sys.stdlib_module_names and (package != "builtins" or _is_interpreter_type(base)):
+    is_interpreters = package != "builtins" or not base.__flags__ & python_internals.HEAP_TYPE
+    if package in sys.stdlib_module_names and is_interpreters:
         return False
     try:
         return not (hasattr(base, "hexdigest") or obj.__reduce_ex__(5))
     except Exception:
         return True
-
-
-def _is_interpreter_type(cls: type) -> bool:
-    return not cls.__flags__ & python_internals.HEAP_TYPE
 
 
 def _scope(obj: Any) -> tuple[types.CodeType, dict[str, Any]] | None:

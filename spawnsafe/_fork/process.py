@@ -130,10 +130,7 @@ def _children(asked_for: bool) -> Iterator[Finding]:
 
 def _python_threads() -> Iterator[Finding]:
     for thread in threading.enumerate():
-        known = mp_internals.is_multiprocessing_thread(thread) or _is_progress_monitor(thread)
-        known |= _is_socket_helper(thread)
-        known |= thread.name == "QueueFeederThread"  # one that is just ending has forgotten its target
-        if thread is not threading.current_thread() and not known and not _is_kernel_thread(thread):
+        if thread is not threading.current_thread() and not _is_harmless(thread):
             yield Finding(
                 "running-thread",
                 f"thread {thread.name!r}",
@@ -142,9 +139,14 @@ def _python_threads() -> Iterator[Finding]:
             )
 
 
-def _is_socket_helper(thread: threading.Thread) -> bool:
-    """True for the thread that pyzmq starts once a kernel has sent a large output. A child starts its own."""
-    return type(thread).__module__ == "zmq.utils.garbage"
+def _is_harmless(thread: threading.Thread) -> bool:
+    return (
+        mp_internals.is_multiprocessing_thread(thread)
+        or thread.name == "QueueFeederThread"  # one that is just ending has forgotten its target
+        or type(thread).__module__ == "zmq.utils.garbage"  # after a kernel's large output; a child starts its own
+        or _is_progress_monitor(thread)
+        or _is_kernel_thread(thread)
+    )
 
 
 def _is_kernel_thread(thread: threading.Thread) -> bool:

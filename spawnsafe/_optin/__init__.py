@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import sys
 import types
-from collections.abc import Iterator
 
-from spawnsafe._base.import_hooks import ImportHook
+from spawnsafe._base.import_hooks import AfterImport
 from spawnsafe._optin import patches
 
 _in_force: patches.Patches | None = None
@@ -21,25 +18,15 @@ def install(workers: bool = False) -> None:
         uninstall()
     if _in_force is None:
         _in_force = patches.Patches(functools.partial(install, workers), moves_workers=bool(workers))
-        sys.meta_path.insert(0, _hook)
-        for name in patches.BY_MODULE:
-            if sys.modules.get(name) is not None:
-                _patch(name, sys.modules[name])
+        _hook.install()
 
 
 def uninstall() -> None:
     global _in_force
-    if _hook in sys.meta_path:
-        sys.meta_path.remove(_hook)
+    _hook.remove()
     if _in_force is not None:
         _in_force.undo()
         _in_force = None
-
-
-@contextlib.contextmanager
-def _after_import(name: str, module: types.ModuleType) -> Iterator[None]:
-    yield
-    _patch(name, module)
 
 
 def _patch(name: str, module: types.ModuleType) -> None:
@@ -55,4 +42,4 @@ def _patch(name: str, module: types.ModuleType) -> None:
         patches.say(f"could not patch {name} ({error!a}); staying off")
 
 
-_hook = ImportHook(patches.BY_MODULE.keys(), _after_import)
+_hook = AfterImport(patches.BY_MODULE, _patch)

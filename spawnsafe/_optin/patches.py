@@ -62,9 +62,9 @@ class Patches:
         self.undo_steps.append(functools.partial(_swap, name, replacement, stock))
         _swap(name, stock, replacement)
 
-    def replace_attribute(self, cls: type, name: str, value: object) -> None:
-        self.undo_steps.append(functools.partial(setattr, cls, name, vars(cls)[name]))
-        setattr(cls, name, value)
+    def replace_attribute(self, owner: object, name: str, value: object) -> None:
+        self.undo_steps.append(functools.partial(setattr, owner, name, vars(owner)[name]))
+        setattr(owner, name, value)
 
     def leave_alone(self, what: str) -> None:
         """Say, once for this process and its children, that a library's release is not one that we know."""
@@ -157,11 +157,9 @@ def _save(stock: Any, /, obj: object, f: Any, **options: Any) -> None:
 def _patch_process_starts(patches: Patches, module: types.ModuleType) -> None:
     from spawnsafe._parent import multiprocessing_patches
 
-    if not multiprocessing_patches.is_patched():  # a rank has them without the opt-in, and keeps them
+    if multiprocessing_patches.install(_start_worker):  # a rank has them without the opt-in, and keeps them
         patches.undo_steps.append(multiprocessing_patches.uninstall)
-    patches.undo_steps.append(functools.partial(setattr, multiprocessing_patches, "inherited_setup", None))
-    multiprocessing_patches.install(_start_worker)
-    multiprocessing_patches.inherited_setup = patches.child_setup
+    patches.replace_attribute(multiprocessing_patches, "inherited_setup", patches.child_setup)
 
 
 def _start_worker(*args: Any) -> Any:

@@ -69,10 +69,10 @@ def start_method(method: Any) -> str:
 
 def refuse_unknown_keywords(launcher: str, given: Mapping[str, Any], passed_on: Collection[str] = ()) -> None:
     """Raise for a keyword that is no option. `passed_on` are those that the real launcher takes."""
-    import difflib
-
     known = [*options.Keywords.__annotations__, *passed_on]
     for name in given.keys() - known:
+        import difflib
+
         close = difflib.get_close_matches(name, [*known, "args", "nprocs"], n=1)
         hint = f"Did you mean {close[0]}=? " if close else ""
         raise TypeError(
@@ -104,12 +104,9 @@ def _trusted_signature(fn: Any) -> inspect.Signature | None:
     inner = fn
     while type(inner) in (functools.partial, types.MethodType):
         inner = inner.func if type(inner) is functools.partial else inner.__func__
-    if type(inner) is not types.FunctionType:
-        if isinstance(inner, type) or _may_load_as_anything(inner) or definer(type(inner), "__getattr__"):
-            return None
-        function = inspect.getattr_static(type(inner), "__call__", None)
-    else:
-        function = inner
+    if isinstance(inner, type) or _may_load_as_anything(inner) or definer(type(inner), "__getattr__"):
+        return None
+    function = inner if inspect.isfunction(inner) else inspect.getattr_static(type(inner), "__call__", None)
     if type(function) is not types.FunctionType or any(hasattr(f, "__signature__") for f in (fn, inner, function)):
         return None
     try:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from spawnsafe._base.import_hooks import ImportHook
-
-MODULE = "torch.utils.data.dataloader"
+from spawnsafe._base.import_hooks import AfterImport
 
 
 def patch(module: types.ModuleType) -> Callable[[], None]:
@@ -29,16 +26,7 @@ def patch(module: types.ModuleType) -> Callable[[], None]:
 def set_up_rank(usual_setup: Callable[[], None]) -> None:
     """Set up a rank with fork's start, whose loaders would have forked. torch is left for the script to import."""
     usual_setup()
-    if MODULE in sys.modules:
-        patch(sys.modules[MODULE])
-    else:
-        sys.meta_path.insert(0, ImportHook([MODULE], _then_patch))
-
-
-@contextlib.contextmanager
-def _then_patch(name: str, module: types.ModuleType) -> Iterator[None]:
-    yield
-    patch(module)
+    AfterImport(["torch.utils.data.dataloader"], lambda name, module: patch(module)).install()
 
 
 @functools.cache

@@ -20,11 +20,11 @@ from typing import TYPE_CHECKING, Any
 
 from spawnsafe._base.options import Options
 from spawnsafe._child import rank
-from spawnsafe._ipc import check_file, shared_memory
+from spawnsafe._ipc import check_file
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import GROUP_VARIABLES, ChildConfig, ForkConfig, GroupConfig, Job, Stage
-from spawnsafe._parent import errors, preflight, unjoined, workers
+from spawnsafe._parent import dry_run, errors, preflight, unjoined, workers
 from spawnsafe._parent.supervisor import Supervisor
 from spawnsafe._pickling.converter import labelled
 from spawnsafe._pickling.pack import Packer
@@ -35,10 +35,6 @@ from spawnsafe._upstream import mp_internals
 
 if TYPE_CHECKING:
     from spawnsafe._fork.fallback_rank import Fallback
-    from spawnsafe._pickling.pack import Payload
-
-_LAUNCHES_ON_IMPORT = "importing the script reaches a launch"
-_FAILS_TO_LOAD = "a child with only its own import's state can't load what is sent"
 
 
 @dataclass
@@ -69,26 +65,16 @@ class Launch:
     def check(self, load: bool = True) -> Report:
         """Take the same steps without sharing anything or running `fn`, and say how they would end."""
         if self._is_plain_fork:
-            return self._fork_hazards(self.job, dry_run=True)
-        return self._check(self._request(), load and self.start_method != "fork")
+            return self._fork_hazards(self.job, is_trial=True)
+        report = dry_run.check(request := self._request(), load and self.start_method != "fork")
+        request.reductions.clear()
+        if not report.ok:
+            self._ask_fork_gate(report, is_trial=True)
+        return dataclasses.replace(report)  # the copy holds no exceptions, and so none of the arguments
 
     def _request(self) -> preflight.Request:
         root = tuple(map(labelled, Job._fields, self.job))
         return preflight.Request(root, self.options, self.nprocs, rank.is_first, to_forks=self.start_method == "fork")
-
-    def _check(self, request: preflight.Request, load: bool) -> Report:
-        from spawnsafe._parent import dry_run
-
-        packer, payload, report = preflight.prepare(request)
-        payload.close()
-        if report.ok:
-            report, stage = dry_run.report(packer, self.nprocs, self.options, load)
-            if again := self._second_attempt(request, packer, stage):
-                return self._check(again, load)
-        if not report.ok:
-            self._ask_fork_gate(report, dry_run=True)
-        request.reductions.clear()
-        return dataclasses.replace(report)  # the copy holds no exceptions, and so none of the arguments
 
     def _send(self, request: preflight.Request) -> Any:
         """Start ranks that load the job from a payload."""
@@ -110,7 +96,7 @@ class Launch:
                 left_out = supervisor.wait_until_loaded() if self.join or packer.receiver.doubts() else []
         except Exception as error:
             stage = supervisor.cause.stage if supervisor.cause else None
-            if again := self._second_attempt(request, packer, stage):
+            if again := request.second_attempt(packer, stage):
                 return self._send(again)
             if stage is not Stage.LOAD:
                 raise
@@ -120,34 +106,19 @@ class Launch:
             packer.reductions.clear()
             report.warnings += findings.left_out(left_out if self.join else [])
             return self._go(supervisor, report)
-        from spawnsafe._parent import dry_run
-
         return self._fall_back(dry_run.explain_load_failure(packer, self.options, load_error), packer, load_error)
-
-    def _second_attempt(
-        self, request: preflight.Request, packer: Packer, failed: Stage | None
-    ) -> preflight.Request | None:
-        """Return what to send instead, if the ranks have failed in a way that torch's would have too."""
-        if failed is Stage.LAUNCH_ON_IMPORT and request.can_import_script:
-            return request.after(_LAUNCHES_ON_IMPORT, can_import_script=False)
-        may_help = not packer.start.has_parents_state and self.options.inherit.on is None and not request.to_forks
-        return request.after(_FAILS_TO_LOAD) if failed is Stage.LOAD and may_help else None
 
     def _fall_back(self, report: Report, packer: Packer, load_error: Exception | None = None) -> Any:
         """Fork, if the gate finds that safe, and otherwise raise the report."""
         packer.reductions.clear()
-        tensors = self._ask_fork_gate(report)
-        if tensors is None:
+        if (fallback := self._ask_fork_gate(report)) is None:
             raise findings.refusal(report, load_error, errors.stock_load_error(load_error))
-        from spawnsafe._fork.fallback_rank import Fallback
+        return self._fork(dataclasses.replace(report), fallback)
 
-        shared_memory.share(tensors.attachments, self.nprocs, "fork")
-        return self._fork(dataclasses.replace(report), Fallback(self.options.inherit.packages), report.start)
-
-    def _fork(self, report: Report, fallback: Fallback | None = None, start: str = "") -> Any:
+    def _fork(self, report: Report, fallback: Fallback | None = None) -> Any:
         self._log_step("forking", report)
         warn(report)  # before the fork, because forked ranks enter `fn` at once
-        config = ForkConfig(self.job, workers.child_setup(our_loaders=fallback is not None), fallback, start)
+        config = ForkConfig(self.job, workers.child_setup(our_loaders=fallback is not None), fallback, report.start)
         return self._go(self._start(config, "fork"), Report())
 
     def _start(self, source: ChildConfig | ForkConfig, start_method: str, warm: Popen | None = None) -> Supervisor:
@@ -167,17 +138,17 @@ class Launch:
         """True if the user has asked for a fork, in which nothing is sent."""
         return self.start_method == "fork" and not self.pickles_under_fork
 
-    def _ask_fork_gate(self, report: Report, dry_run: bool = False) -> Payload | None:
+    def _ask_fork_gate(self, report: Report, is_trial: bool = False) -> Fallback | None:
         if not system.HAS_FORK:
             return None
         from spawnsafe._fork import fallback
 
-        return fallback.decide(report, self.job, self.nprocs, self.options, dry_run)
+        return fallback.decide(report, self.job, self.nprocs, self.options, is_trial)
 
-    def _fork_hazards(self, inherited: Job | None, dry_run: bool = False) -> Report:
+    def _fork_hazards(self, inherited: Job | None, is_trial: bool = False) -> Report:
         from spawnsafe._fork import fallback
 
-        return Report("fork", warnings=fallback.hazards(inherited, self.nprocs, dry_run))
+        return Report("fork", warnings=fallback.hazards(inherited, self.nprocs, is_trial))
 
     def _warm_start(self, packer: Packer, report: Report) -> AbstractContextManager[Popen | None]:
         if not (self.options.warm and self.start_method == "spawn"):

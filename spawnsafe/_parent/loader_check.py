@@ -64,15 +64,7 @@ def _check(place: str, loader: Any, load: bool) -> check_file.LoaderReport:
     ours = getattr(context.Process, "_spawnsafe_options", ())
     options = dataclasses.replace(workers.worker_options(*ours), replaces_fork=bool(ours))
     root = tuple(labelled(name, getattr(loader, name)) for name in _SENT_TO_WORKERS)
-    request = preflight.Request(root, options, 0, rank.is_first, runs_anything=False)
-    for attempt in (request, request.after("torch's child would fail while it starts")):
-        packer, payload, report = preflight.prepare(attempt)
-        payload.close()
-        if report.ok:
-            warnings, (report, _) = report.warnings, dry_run.report(packer, 0, options, load)
-            report.warnings = list(dict.fromkeys([*warnings, *report.warnings]))
-        if report.ok or not packer.receiver.doubts():  # as in `script_trial`
-            break
+    report = dry_run.check(preflight.Request(root, options, 0, rank.is_first, runs_anything=False), load)
     return check_file.LoaderReport(place, "get_context()" if ours else method, report)
 
 

@@ -27,22 +27,16 @@ children: ReceiverImports | None = None
 inherited_setup: Callable[[], None] | None = None
 
 
-def is_patched() -> bool:
-    return bool(_originals)
-
-
-def install(start: Callable[[Any, Popen, str], Any]) -> None:
-    """Make the patches. `start(process, popen, method)` starts each child that is not forked."""
-    if is_patched():
-        return
+def install(start: Callable[[Any, Popen, str], Any]) -> bool:
+    """Make the patches, or return False if they are in place. `start(process, popen, method)` starts each child."""
+    if _originals:
+        return False
     for method, cls in mp_internals.pickling_process_types().items():
-        _replace(
-            cls,
-            mp_internals.POPEN_HOOK,
-            staticmethod(functools.partial(_start, start, mp_internals.stock_popen(method), method)),
-        )
+        hook = functools.partial(_start, start, mp_internals.stock_popen(method), method)
+        _replace(cls, mp_internals.POPEN_HOOK, staticmethod(hook))
     _replace(reduction.ForkingPickler, "dumps", classmethod(_dumps))
     _replace(pool.Pool, mp_internals.TASK_LOOP, staticmethod(_send_tasks))
+    return True
 
 
 def uninstall() -> None:

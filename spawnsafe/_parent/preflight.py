@@ -5,6 +5,7 @@ If torch could have made the start, it is torch's. Otherwise it is fork's, and t
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._base.options import Options
 from spawnsafe._ipc import limits
+from spawnsafe._ipc.protocol import Stage
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.destination import Destination, Start
 from spawnsafe._pickling.pack import Packer, Payload, can_overflow_stack
@@ -25,6 +27,9 @@ from spawnsafe._report.report import Report
 from spawnsafe._state import findings as state_findings
 from spawnsafe._state import manifest, placeholders
 from spawnsafe._state.parent_state import ParentState
+
+# The reasons for fork's start that don't mean that torch's would fail.
+ASKED_FOR = _REPLACES_FORK, _INHERIT_IS_ON = "the program has asked for what fork does", "inherit is on"
 
 
 class Prepared(NamedTuple):
@@ -50,29 +55,37 @@ class Request:
     can_import_script: bool = True
     reductions: dict[Any, Any] = field(default_factory=dict)
 
-    def after(self, failure: str, can_import_script: bool = True) -> Request:
-        return dataclasses.replace(self, torch_failure=failure, can_import_script=can_import_script)
+    def second_attempt(self, packer: Packer, failed: Stage | None) -> Request | None:
+        """Return what to send instead, if children have failed at a stage at which torch's would have too."""
+        if failed is None or not self.can_import_script:
+            return None
+        if not self.nprocs:  # a worker tells its parent only of an import that was in doubt
+            failure = "torch's child would fail while it starts"
+            return dataclasses.replace(self, torch_failure=failure) if packer.receiver.doubts() else None
+        if failed is Stage.LAUNCH_ON_IMPORT:
+            failure = "importing the script reaches a launch"
+            return dataclasses.replace(self, torch_failure=failure, can_import_script=False)
+        may_help = not packer.start.has_parents_state and self.options.inherit.on is None and not self.to_forks
+        failure = "a child with only its own import's state can't load what is sent"
+        return dataclasses.replace(self, torch_failure=failure) if failed is Stage.LOAD and may_help else None
 
 
 def prepare(request: Request) -> Prepared:
     """Choose the start, and pack for it."""
+    new_packer = functools.partial(Packer, request.root, reductions=request.reductions)
     if request.to_forks:
-        forks = ReceiverImports.with_all_names()
-        packer = Packer(request.root, Destination.FORKED_CHILD, forks, reductions=request.reductions)
-        return run(packer, request.nprocs, request.options.verbose)
+        return _pack(new_packer(Destination.FORKED_CHILD, ReceiverImports.with_all_names()), request)
     options, script = request.options, main_script.current() if request.can_import_script else None
     start = Start("", bool(request.nprocs), options.replaces_fork, options.inherit.packages)
-    reason = _reason_for_parents_state(options) or request.torch_failure or main_script.why_torch_fails(script)
-    if not reason:
-        packer = Packer(request.root, Destination.CHILD, ReceiverImports(script), start=start)
+    asked_for = _REPLACES_FORK if options.replaces_fork else _INHERIT_IS_ON if options.inherit else ""
+    if not (reason := asked_for or request.torch_failure or main_script.why_torch_fails(script)):
         try:
-            return _as_torch_would(dataclasses.replace(packer, reductions=request.reductions), request)
+            return _as_torch_would(new_packer(Destination.CHILD, ReceiverImports(script), start=start), request)
         except TorchCannotSend as error:
             reason = str(error)
-    receiver = ReceiverImports(script and main_script.surely_guarded())
-    packer = Packer(request.root, Destination.CHILD, receiver, start=start, reductions=request.reductions)
+    packer = new_packer(Destination.CHILD, ReceiverImports(script and main_script.surely_guarded()), start=start)
     if options.inherit.on is False:
-        return run(packer, request.nprocs, options.verbose)
+        return _pack(packer, request)
     packer.start = dataclasses.replace(start, reason=reason)
     return _with_parents_state(packer, request)
 
@@ -83,18 +96,12 @@ def prepare_state_alone(receiver: ReceiverImports, options: Options) -> Prepared
     return _with_parents_state(Packer(None, Destination.CHILD, receiver, start=start), Request(None, options, 0, bool))
 
 
-def _reason_for_parents_state(options: Options) -> str:
-    return (
-        "the program has asked for what fork does" if options.replaces_fork else "inherit is on" * bool(options.inherit)
-    )
-
-
 def _as_torch_would(packer: Packer, request: Request) -> Prepared:
     """Pack for torch's start, or raise TorchCannotSend."""
     check = packer.on_conversion = StockCheck(packer.root, may_recurse=not can_overflow_stack())
     if request.options.inherit.on is None:
         packer.last_steps = functools.partial(_last_steps, request)
-    prepared = run(packer, request.nprocs, request.options.verbose)
+    prepared = _pack(packer, request)
     payload, packer.on_conversion = prepared.payload, None
     if payload.culprits or (any(note.kind == "deep" for note in payload.notes) and not can_overflow_stack()):
         payload.close()
@@ -117,11 +124,11 @@ def _with_parents_state(packer: Packer, request: Request) -> Prepared:
         state = packer.state = ParentState(packer, request.runs_anything)
     if packer.start.allows_placeholders:
         packer.find_conversion = placeholders.find_conversion
-    prepared = run(packer, request.nprocs, request.options.verbose)
+    prepared = _pack(packer, request)
     replaced = placeholders.replace_culprits(prepared.payload) if packer.start.allows_placeholders else []
     if replaced or (prepared.report.ok and state.takes_in_late_code()):
         prepared.payload.close()
-        prepared = run(packer, request.nprocs, request.options.verbose)
+        prepared = _pack(packer, request)
         prepared.report.warnings += replaced
     if edited := state.edited_files():
         prepared.payload.close()
@@ -130,36 +137,29 @@ def _with_parents_state(packer: Packer, request: Request) -> Prepared:
     return prepared
 
 
-def run(packer: Packer, nprocs: int, verbose: bool = False) -> Prepared:
-    """Pack for a launch. The report of a good pass has only its warnings, unless it is to be `verbose`."""
+def _pack(packer: Packer, request: Request) -> Prepared:
+    """Pack once. The report of a good pass has only its warnings, unless SPAWNSAFE_LOG asks for more."""
     payload = packer.pack()
-    if payload.culprits or limits.shortages(nprocs):
-        return _describe(payload, packer, nprocs)
-    if not verbose:
-        return _completed(findings.describe_warnings(payload, packer), payload, packer)
-    traced = run_traced(packer, nprocs)  # only for the report, so that logging changes no byte that is sent
-    traced.payload.close()
-    return traced._replace(payload=payload)
-
-
-def run_traced(packer: Packer, nprocs: int) -> Prepared:
-    """Pack with the tracing pickler, whose report has every path and size."""
-    return _describe(packer.pack(trace=True), packer, nprocs)
-
-
-def _describe(payload: Payload, packer: Packer, nprocs: int) -> Prepared:
-    report = findings.describe(payload)
-    if not payload.culprits and (shortages := limits.shortages(nprocs)):
-        report.way, report.culprits = "refused", shortages
+    report = describe(payload, packer, request.nprocs, is_brief=True)
     if not report.ok:
         payload.close()
-    return _completed(report, payload, packer)
+    elif request.options.verbose:  # a pass of its own, so that logging changes no byte that is sent
+        with contextlib.closing(packer.pack(trace=True)) as traced:
+            report = describe(traced, packer, request.nprocs)
+    return Prepared(packer, payload, report)
 
 
-def _completed(report: Report, payload: Payload, packer: Packer) -> Prepared:
-    """Add the start, how the script reaches the children, and the state that could not be sent."""
+def describe(payload: Payload, packer: Packer, nprocs: int, is_brief: bool = False) -> Report:
+    """Return a payload's report, with the start, how the script reaches the children, and what stays behind."""
+    shortages = [] if payload.culprits else limits.shortages(nprocs)
+    if is_brief and not (payload.culprits or shortages):
+        report = findings.describe_warnings(payload, packer)
+    else:
+        report = findings.describe(payload)
+    if shortages:
+        report.way, report.culprits = "refused", shortages
     report.left_behind += state_findings.not_inherited(payload.not_inherited)
     report.warnings += state_findings.not_inherited(each for each in payload.not_inherited if each.matters)
     report.main = "imported" if packer.receiver.can_import_module("__main__") else "by value"
     report.start = packer.start.describe() if packer.destination is Destination.CHILD else ""
-    return Prepared(packer, payload, report)
+    return report

@@ -10,6 +10,7 @@ import contextlib
 import multiprocessing
 from typing import Any
 
+from spawnsafe._ipc.protocol import Stage
 from spawnsafe._parent import preflight
 from spawnsafe._platform import system
 from spawnsafe._project.receiver_imports import ReceiverImports
@@ -24,7 +25,7 @@ def prepare(request: preflight.Request) -> preflight.Prepared:
     if _verdicts.get(prepared.packer.receiver.doubts(), True):
         return prepared
     prepared.payload.close()
-    return preflight.prepare(request.after("torch's child would fail while it starts"))
+    return preflight.prepare(request.second_attempt(prepared.packer, Stage.START) or request)
 
 
 class Trial(contextlib.ExitStack):

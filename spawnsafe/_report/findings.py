@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterable, Mapping
+import itertools
+import pickle
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
+from spawnsafe._base.inspection import is_storage
 from spawnsafe._base.tracebacks import drop_own_frames
 from spawnsafe._pickling import plugins
 from spawnsafe._pickling.converter import Unsendable
 from spawnsafe._pickling.object_path import ObjectPath
 from spawnsafe._pickling.pack import Packer, Payload
-from spawnsafe._pickling.tracing_pickler import PickleFailure
-from spawnsafe._report import advice, blame, errors, fix_code, paths, sizes
+from spawnsafe._pickling.tracing_pickler import Part, PickleFailure
+from spawnsafe._report import advice, blame, errors, fix_code, paths
 from spawnsafe._report.finding import Finding
 from spawnsafe._report.report import PreflightError, Report, preflight_error
 
@@ -21,6 +24,7 @@ from spawnsafe._report.report import PreflightError, Report, preflight_error
 _LARGEST_TO_TRACE = 4 << 20
 # More than this many findings, whose paths differ only in an index or key, become one.
 _FEW = 8
+_LARGEST_SHOWN = 4
 _UNKNOWN_PLACE = "somewhere in the arguments; SPAWNSAFE_LOG=info says where"
 _ADVICE = advice.CULPRITS | advice.HAZARDS | advice.WARNINGS | advice.LEFT_BEHIND_NOTES
 # Like a culprit, these kinds are said of a library's object and not of its private part.
@@ -44,7 +48,7 @@ def describe(payload: Payload) -> Report:
     # "code" is the inside of a function or class, which has its own entry.
     report.conversions = _notes(payload, advice.CONVERSIONS.keys() - {"code"})
     report.left_behind = _notes(payload, advice.LEFT_BEHIND_NOTES)
-    sizes.add_to(report, payload)
+    _add_sizes(report, payload)
     report._errors = errors.stock_errors(payload)
     return report
 
@@ -175,3 +179,34 @@ def _finding(raw: RawFinding, to_drop: Mapping[type, Iterable[str]]) -> Finding:
             lines.append(line.format(**fields))
     path = raw.name or (paths.path(raw.location) if raw.location else _UNKNOWN_PLACE)
     return Finding(raw.kind, path, paths.type_name(raw.subject), reason.format(**fields), "\n".join(lines))
+
+
+def _add_sizes(report: Report, payload: Payload) -> None:
+    """Add how many bytes a payload copies and shares, and which objects hold most of them."""
+    things = payload.attachments
+    buffers = [0, *itertools.accumulate(t.raw().nbytes if type(t) is pickle.PickleBuffer else 0 for t in things)]
+    storages = [0, *itertools.accumulate(t.nbytes() if is_storage(t) else 0 for t in things)]
+    report.copied_bytes, report.shared_bytes = payload.stream.tell() + buffers[-1], storages[-1]
+
+    def within(totals: list[int], part: Part) -> int:
+        return totals[part.attachments.stop] - totals[part.attachments.start]
+
+    parts = payload.tracer.parts if payload.tracer else []
+    report.largest_copied = _largest(parts, lambda p: len(p.stream) + within(buffers, p), report.copied_bytes)
+    report.largest_shared = _largest(parts, lambda p: within(storages, p), report.shared_bytes)
+
+
+def _largest(parts: list[Part], size: Callable[[Part], int], total: int) -> list[Finding]:
+    """Return the innermost objects that hold a tenth of the total, not counting what an inner one accounts for."""
+    chosen: list[tuple[Part, int]] = []
+    for part in parts:  # an object comes after all that it holds
+        own = size(part) - sum(claimed for inner, claimed in chosen if inner.stream.start >= part.stream.start)
+        if own * 10 >= total > 0:
+            chosen.append((part, own))
+    chosen.sort(key=lambda entry: -entry[1])
+    return [_part(part.location, own) for part, own in chosen[:_LARGEST_SHOWN]]
+
+
+def _part(location: ObjectPath | None, size: int) -> Finding:
+    location = paths.named_part(location)
+    return Finding("size", paths.path(location), paths.type_name(type(location.obj)) if location else "", size=size)

@@ -99,6 +99,42 @@ def test_strict_check_fails_a_launch_that_needs_spawnsafe(programs):
     assert "preparing" in outcome.err and "stock torch could not send" in outcome.err
 
 
+@pytest.mark.parametrize(
+    ("start", "flags", "code"),
+    [
+        ("torch.multiprocessing.spawn(read_rate)", [], 1),
+        ("torch.multiprocessing.spawn(print, (Registered(),))", [], 1),
+        ("list(DataLoader([0], num_workers=1, collate_fn=read_rate, multiprocessing_context='spawn'))", [], 1),
+        ("torch.multiprocessing.spawn(print)", ["--inherit"], 0),
+    ],
+    ids=["global of the guard", "load", "loader", "asked for"],
+)
+def test_strict_check_fails_what_converts_nothing_but_needs_the_parents_state(programs, start, flags, code):
+    source = f"""
+        import torch.multiprocessing
+        from torch.utils.data import DataLoader
+
+        KINDS = {{}}
+
+        class Registered:
+            def __reduce__(self):
+                return look_up, ()
+
+        def look_up():
+            return KINDS["late"]
+
+        def read_rate(_):
+            return RATE
+
+        if __name__ == "__main__":
+            RATE = KINDS["late"] = 2
+            {start}
+    """
+    outcome = command(programs, "check", "--strict", *flags, programs.write("main.py", source))
+    assert "fork's start" in outcome.out
+    assert (outcome.code, "stock torch could not send" in outcome.err) == (code, bool(code))
+
+
 @needs_pause
 def test_check_passes_a_launch_that_would_fork(programs):
     outcome = command(programs, "check", programs.write("main.py", LAUNCH.replace("64", "2")), "[(n for n in 'ab')]")

@@ -66,7 +66,7 @@ def test_forked_ranks_have_the_parents_seed_and_import_nothing(two_chips, progra
             assert spawnsafe.xla.run(train, args) == {0: 1, 1: 1}
 
             # Counting has no upper limit, and it leaves nothing that the fork would inherit.
-            from spawnsafe._parent.xla_supervisor import count_processes
+            from spawnsafe._parent.xla_launcher import count_processes
 
             os.environ["TEST_CHIPS"] = "32"
             this = psutil.Process()
