@@ -21,7 +21,9 @@ def main() -> int:
         return stacks.main(parser.parse_args().pid)
     own, program = _split(sys.argv[1:])
     # A bare --inherit keeps the packages that the variable names.
-    options = parser.parse_args([f"{word}={_packages()}" if word == "--inherit" else word for word in own])
+    named = os.environ.get("SPAWNSAFE_INHERIT", "").strip()
+    packages = "1" if named.lower() in ("", "0", "false", "no", "off") else named
+    options = parser.parse_args([f"{word}={packages}" if word == "--inherit" else word for word in own])
     if options.command == "doctor":
         return doctor.main() if not program else parser.error("doctor takes no arguments")
     if not program or program == ["-m"]:
@@ -41,11 +43,6 @@ def main() -> int:
     from spawnsafe._platform import system
 
     system.exec_program(command, environment)
-
-
-def _packages() -> str:
-    named = os.environ.get("SPAWNSAFE_INHERIT", "").strip()
-    return "1" if named.lower() in ("", "0", "false", "no", "off") else named
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:

@@ -6,14 +6,23 @@ import functools
 import inspect
 import multiprocessing
 import operator
+import os
 import types
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch.multiprocessing.spawn import ProcessRaisedException
+
 from spawnsafe._base import options
 from spawnsafe._base.inspection import definer
 from spawnsafe._ipc.protocol import Job
-from spawnsafe._parent.errors import WrongCall
+
+
+class WrongCall(TypeError, ProcessRaisedException):
+    """A call of `fn` that is certain to fail. Under torch the ranks would have started, and each raised TypeError."""
+
+    def __init__(self, message: str, index: int = 0, pid: int | None = None) -> None:
+        ProcessRaisedException.__init__(self, message, index, pid or os.getpid())
 
 
 def job(launcher: str, fn: Any, args: Any, kwargs: Any) -> Job:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from multiprocessing import context
 from typing import Any
 
@@ -29,6 +30,7 @@ class SpawnProcess(context.SpawnProcess):
 
 class Context(context.SpawnContext):
     def __init__(self, warm: Any, inherit: Any, is_copy: bool = False) -> None:
+        inherit = tuple(inherit) if isinstance(inherit, Iterator) else inherit  # it is read again at each start
         is_default = (warm, inherit) == SpawnProcess._spawnsafe_options
         namespace = {"_spawnsafe_options": (warm, inherit)}
         self.Process = SpawnProcess if is_default else type("SpawnProcess", (SpawnProcess,), namespace)  # type: ignore[misc]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, RankFailure, Stage, Status
 from spawnsafe._parent.monitor import Monitor
 from spawnsafe._parent.process_tree import ProcessTree
@@ -70,6 +72,12 @@ def start_notes(source: ChildConfig | ForkConfig) -> list[str]:
     way_out = " If it has tripped over that state, launch with inherit=False."
     has_state = isinstance(source, ForkConfig) or source.inherit is not None
     return [f"The rank had {source.start}.{way_out * has_state}"] if source.start else []
+
+
+def add_notes(error: BaseException, lines: list[str]) -> None:
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), *lines]
+    if sys.version_info < (3, 11) and lines:  # its tracebacks don't show notes
+        print(*lines, sep="\n", file=sys.stderr)
 
 
 def ending(exit_code: int) -> str:

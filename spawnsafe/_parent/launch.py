@@ -24,8 +24,9 @@ from spawnsafe._ipc import check_file
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import GROUP_VARIABLES, ChildConfig, ForkConfig, GroupConfig, Job, Stage
-from spawnsafe._parent import dry_run, errors, preflight, unjoined, workers
+from spawnsafe._parent import dry_run, preflight, unjoined, workers
 from spawnsafe._parent.supervisor import Supervisor
+from spawnsafe._parent.torch_supervisor import stock_load_error
 from spawnsafe._pickling.converter import labelled
 from spawnsafe._pickling.pack import Packer
 from spawnsafe._platform import system
@@ -112,7 +113,7 @@ class Launch:
         """Fork, if the gate finds that safe, and otherwise raise the report."""
         packer.reductions.clear()
         if (fallback := self._ask_fork_gate(report)) is None:
-            raise findings.refusal(report, load_error, errors.stock_load_error(load_error))
+            raise findings.refusal(report, load_error, stock_load_error(load_error))
         return self._fork(dataclasses.replace(report), fallback)
 
     def _fork(self, report: Report, fallback: Fallback | None = None) -> Any:

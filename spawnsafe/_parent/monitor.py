@@ -104,7 +104,6 @@ class Monitor:
     def _crash_time(self, index: int) -> float | None:
         """Return when a rank wrote the stack of its crash, on the monotonic clock."""
         with contextlib.suppress(OSError):
-            file = os.stat(self.status.path(Status.STACK, index))
             if system.is_crash(self.exit_codes[index]) and self.crash_dump(index):
-                return time.monotonic() - (time.time() - file.st_mtime)
+                return time.monotonic() - (time.time() - os.path.getmtime(self.status.path(Status.STACK, index)))
         return None

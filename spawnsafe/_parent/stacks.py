@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from spawnsafe._upstream import loader_internals
 _SAME_SIGNAL = 2.0
 # A DataLoader handles SIGTERM once it has waited this long, so that a batch that is ready costs no system call.
 _SHORT_WAIT = 0.01
+_MESSAGE = "\nspawnsafe: {}. This is where each process was:\n\n{}"
 
 
 def of_launch(monitor: Monitor) -> str:
@@ -33,15 +33,16 @@ def of_launch(monitor: Monitor) -> str:
     with contextlib.ExitStack() as stack:
         files = stack_file.opened([*ranks.values(), *Path(status.workers_folder).glob("*")], stack)
         dumps = stack_file.collect(files, _SAME_SIGNAL)
-    starting = [index for index in monitor.running() if not os.path.exists(status.path(Status.STACK, index))]
-    dumps += [(f"rank {index}", "") for index in starting]
+    # A rank that is still starting may have no file yet.
+    alive = [name for name, popen in zip(ranks, monitor.popens, strict=True) if system.is_alive(popen.pid)]
+    dumps += [(name, "") for name in alive if name not in dict(dumps)]
     ended = [name for name in ranks if name not in dict(dumps)]
     return stacks.grouped(dumps) + (f"\n\nAlready ended: {', '.join(ended)}." if ended else "")
 
 
 def add_to_interrupt(error: BaseException, where: str) -> None:
     """Put the stacks in a note, which is printed only if the program lets the KeyboardInterrupt through."""
-    vars(error).setdefault("__notes__", []).append(_message("interrupted", where))
+    vars(error).setdefault("__notes__", []).append(_MESSAGE.format("interrupted", where))
     if sys.version_info < (3, 11):  # its tracebacks don't show notes
         atexit.unregister(_print_notes)
         atexit.register(_print_notes)
@@ -49,7 +50,7 @@ def add_to_interrupt(error: BaseException, where: str) -> None:
 
 def say(event: str, where: str) -> None:
     with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is missing, full or closed
-        print(_message(event, where), file=sys.stderr, flush=True)
+        print(_MESSAGE.format(event, where), file=sys.stderr, flush=True)
 
 
 def for_child(make_process: Call) -> Call:
@@ -118,10 +119,6 @@ class _LoaderWait:
         with contextlib.ExitStack() as stack:
             named = stack_file.opened([Path(folder, str(worker.pid)) for worker in workers] if folder else [], stack)
             return stacks.grouped(stack_file.collect(self._files + named, max_age)) or "No worker could be asked."
-
-
-def _message(event: str, where: str) -> str:
-    return f"\nspawnsafe: {event}. This is where each process was:\n\n{where}"
 
 
 def _print_notes() -> None:

@@ -24,7 +24,7 @@ from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, GroupConfig, RankConfig, RankFailure, Status
 from spawnsafe._ipc.status_dir import StatusDir
-from spawnsafe._parent import diagnosis, errors, stacks, start
+from spawnsafe._parent import diagnosis, stacks, start
 from spawnsafe._parent.monitor import Monitor
 from spawnsafe._parent.process_tree import ProcessTree
 from spawnsafe._platform import system
@@ -228,7 +228,7 @@ class Supervisor(abc.ABC):
             notes += self._start_notes if cause.text else []
             if state := self.status.read_all(Status.STATE).get(cause.rank):
                 notes += manifest.failure_notes(state)
-            errors.add_notes(self.pending_error, notes + lost_peer_notes)
+            diagnosis.add_notes(self.pending_error, notes + lost_peer_notes)
             self.release()
 
     def _stop(self, grace_period: float | None = None, interrupted: bool = False) -> None:

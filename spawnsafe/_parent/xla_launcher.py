@@ -18,7 +18,7 @@ from spawnsafe._child.xla import load_xla_process, run_device
 from spawnsafe._ipc import check_file
 from spawnsafe._ipc.protocol import Job, RankFailure, Stage, Status
 from spawnsafe._ipc.status_dir import StatusDir
-from spawnsafe._parent import arguments, diagnosis, errors, start
+from spawnsafe._parent import arguments, diagnosis, start
 from spawnsafe._parent.fork_substitute import launch_options
 from spawnsafe._parent.launch import Launch
 from spawnsafe._parent.supervisor import Supervisor
@@ -169,7 +169,7 @@ class XlaSupervisor(Supervisor):
         else:
             return BrokenProcessPool(self._describe_death(cause))
         where = f"the rank with ordinal {cause.rank}" if cause.stage is Stage.RUN else f"XLA process {cause.process}"
-        errors.add_notes(error, [f"Raised in {where}."])
+        diagnosis.add_notes(error, [f"Raised in {where}."])
         return error
 
     def _describe_death(self, cause: RankFailure) -> str:

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import xxhash
 from harness import fail_on_leaks, in_rank, own_ranks, warm_processes
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
@@ -115,6 +116,13 @@ def test_inherit_is_on_unless_switched_off(monkeypatch):
     scale = Items(lambda index: SETTINGS["scale"], 1)
     assert list(loader(scale, 1)) == [5]
     assert list(loader(scale, 1, multiprocessing_context=spawnsafe.get_context(inherit=False))) == [1]
+
+
+def test_packages_to_inherit_may_come_from_an_iterator(monkeypatch):
+    monkeypatch.setattr(xxhash, "VERSION", "changed")
+    version = Items(lambda index: xxhash.VERSION, 1)
+    context = spawnsafe.get_context(inherit=iter(["xxhash"]))
+    assert list(loader(version, 1, multiprocessing_context=context)) == ["changed"]
 
 
 @pytest.mark.parametrize("options", [{"warm": "hot"}, {"inherit": "no_such_package"}, {"inherit": 2.5}])

@@ -85,3 +85,9 @@ def test_a_ranks_own_dropped_connection_is_the_cause():
     with pytest.raises(ProcessRaisedException, match="ConnectionResetError") as caught:
         spawnsafe.spawn(work, nprocs=2)
     assert caught.value.error_index == 0
+
+
+def test_a_timeout_does_not_take_a_rank_that_is_starting_for_one_that_has_ended():
+    with pytest.raises(TimeoutError) as caught:
+        spawnsafe.spawn(print, nprocs=2, timeout=0, warm=True)
+    assert "Rank" in str(caught.value) and "Already ended" not in str(caught.value)
