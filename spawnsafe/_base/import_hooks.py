@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-Around = Callable[[str, types.ModuleType], contextlib.AbstractContextManager[None]]
+Around = Callable[[str, types.ModuleType], AbstractContextManager[None]]
 
 
 class ImportHook:
@@ -31,30 +31,6 @@ class ImportHook:
         if spec is not None and spec.loader is not None:
             spec.loader = _HookedLoader(name, spec.loader, self._around)  # type: ignore[assignment]
         return spec
-
-    def remove(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-
-class AfterImport(ImportHook):
-    """Once installed, calls `then(name, module)` for each of the named modules, now or when it has been imported."""
-
-    def __init__(self, names: Collection[str], then: Callable[[str, types.ModuleType], object]) -> None:
-        @contextlib.contextmanager
-        def around(name: str, module: types.ModuleType) -> Iterator[None]:
-            yield
-            then(name, module)
-
-        super().__init__(names, around)
-        self._then = then
-
-    def install(self) -> None:
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-        for name in self._names:
-            if sys.modules.get(name) is not None:
-                self._then(name, sys.modules[name])
 
 
 class _HookedLoader:

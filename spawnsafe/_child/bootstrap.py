@@ -10,11 +10,12 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._base.gc_pause import gc_paused
-from spawnsafe._base.import_hooks import AfterImport, ImportHook
+from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._child import ddp
 from spawnsafe._child.failure import MissingGlobalError
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._project.modules import when_imported
 from spawnsafe._project.repeated_import import sparing_files
 from spawnsafe._project.sources import KeptFinder
 from spawnsafe._received import received
@@ -22,14 +23,12 @@ from spawnsafe._upstream import mp_internals
 
 # What a warm start has put off until the child has its own variables.
 before_script: list[Callable[[], None]] = []
-# `breakpoint()` calls `pdb.set_trace`, which would read the standard input that multiprocessing has closed.
-breakpoints = AfterImport(["pdb"], lambda name, pdb: setattr(pdb, "set_trace", _set_trace))
 
 
 def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     """Install the parent's patches, import the main script, and open the payload."""
     config.setup()
-    breakpoints.install()
+    allow_breakpoints()
     while before_script:
         before_script.pop()()
     # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot.
@@ -43,7 +42,8 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables
         payload = config.payload.open()
     finally:
-        hook.remove()
+        if hook in sys.meta_path:
+            sys.meta_path.remove(hook)
     if "torch" in sys.modules:
         ddp.install(rank)
     return payload
@@ -64,6 +64,11 @@ def _import_main_script(how: Mapping[str, str], kept: KeptFinder | None) -> None
         spawn.prepare(dict(how))
     elif mp_internals.is_bootstrapping():  # the parent's code comes by value, and takes over the empty `__main__`
         received.empty_main.append(sys.modules["__main__"])
+
+
+def allow_breakpoints() -> None:
+    """Replace `pdb.set_trace`, which `breakpoint()` calls. It would read the input that multiprocessing has closed."""
+    when_imported(["pdb"], lambda name: setattr(sys.modules[name], "set_trace", _set_trace))
 
 
 def _set_trace(*, header: str | None = None, **options: Any) -> None:

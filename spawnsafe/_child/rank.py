@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from spawnsafe._base.tracebacks import drop_own_frames
 from spawnsafe._child import failure, process_group
-from spawnsafe._child.bootstrap import bootstrap, breakpoints
+from spawnsafe._child.bootstrap import allow_breakpoints, bootstrap
 from spawnsafe._ipc import stack_file
 from spawnsafe._ipc.output import RankOutput
 from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, Job, RankConfig, Stage, Status
@@ -48,6 +48,7 @@ class Rank:
                 process_group.set_variables(self.config.group, self.index, self.config.nprocs)
             if isinstance(source, ForkConfig):
                 source.setup()
+                allow_breakpoints()
                 self.job = source.job
                 return self.status.write(Status.LOADED, self.index)
             payload = bootstrap(source, self.index)
@@ -144,7 +145,6 @@ class Rank:
         stack_file.start(owner, self.config.deadline)
         stack_file.write_on_interrupt()
         faulthandler.enable(stack_file.this_process.fd)
-        breakpoints.install()
         self._spares = [os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARE_DESCRIPTORS)]
         self.signals = system.RankSignals(self._answer_request, self.config.parent_pid)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 import types
+from collections.abc import Iterator
 
-from spawnsafe._base.import_hooks import AfterImport
+from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._optin import patches
 
 _in_force: patches.Patches | None = None
@@ -18,15 +21,25 @@ def install(workers: bool = False) -> None:
         uninstall()
     if _in_force is None:
         _in_force = patches.Patches(functools.partial(install, workers), moves_workers=bool(workers))
-        _hook.install()
+        sys.meta_path.insert(0, _hook)
+        for name in patches.BY_MODULE:
+            if sys.modules.get(name) is not None:
+                _patch(name, sys.modules[name])
 
 
 def uninstall() -> None:
     global _in_force
-    _hook.remove()
+    if _hook in sys.meta_path:
+        sys.meta_path.remove(_hook)
     if _in_force is not None:
         _in_force.undo()
         _in_force = None
+
+
+@contextlib.contextmanager
+def _after_import(name: str, module: types.ModuleType) -> Iterator[None]:
+    yield
+    _patch(name, module)
 
 
 def _patch(name: str, module: types.ModuleType) -> None:
@@ -42,4 +55,4 @@ def _patch(name: str, module: types.ModuleType) -> None:
         patches.say(f"could not patch {name} ({error!a}); staying off")
 
 
-_hook = AfterImport(patches.BY_MODULE, _patch)
+_hook = ImportHook(patches.BY_MODULE.keys(), _after_import)

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from spawnsafe._base.import_hooks import AfterImport
+from spawnsafe._project.modules import when_imported
 
 
 def patch(module: types.ModuleType) -> Callable[[], None]:
@@ -26,7 +26,7 @@ def patch(module: types.ModuleType) -> Callable[[], None]:
 def set_up_rank(usual_setup: Callable[[], None]) -> None:
     """Set up a rank with fork's start, whose loaders would have forked. torch is left for the script to import."""
     usual_setup()
-    AfterImport(["torch.utils.data.dataloader"], lambda name, module: patch(module)).install()
+    when_imported(["torch.utils.data.dataloader"], lambda name: patch(sys.modules[name]))
 
 
 @functools.cache
