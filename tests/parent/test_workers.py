@@ -86,7 +86,8 @@ def test_pools_of_an_unguarded_script(programs):
                 assert pool.map(task, [0, 1]) == ["worker's own"] * 2, method
                 if method == "spawn":
                     for rate, settings in [(1, {}), (2, {}), (2, {"extra": 5})]:
-                        assert pool.apply(lambda: rate + sum(settings.values())) == rate + 5 * len(settings)
+                        # The worker takes a global once, so what changes goes as an argument.
+                        assert pool.apply(lambda given: (rate, given), [settings]) == (1, settings)
         """,
         env={"SPAWNSAFE": "1"},
     )
@@ -130,21 +131,23 @@ def test_the_variables_reach_plain_starts_and_only_those_that_they_use(programs)
     programs.script(source, env={"SPAWNSAFE": "1", "SPAWNSAFE_WARM": "1", "SPAWNSAFE_FORK": "?", "SPAWNSAFE_LOG": "?"})
 
 
-def test_a_script_whose_condition_turns_out_to_be_no_guard(programs):
-    source = """
+@pytest.mark.parametrize(("condition", "runs"), [("os.getpid()", 2), ("os.environ.get('PATH')", 1)])
+def test_a_script_whose_condition_turns_out_to_be_no_guard(programs, condition, runs):
+    """Only a condition that may differ in a child is worth the trial of an import."""
+    source = f"""
         import multiprocessing, os
         print("imported", flush=True)
 
         def double(x):
             return 2 * x
 
-        if os.environ.get("PATH"):
+        if {condition}:
             for _ in range(2):
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
                     assert pool.map(double, [1]) == [2]
     """
     outcome = programs.script(source, env={"SPAWNSAFE": "1"})
-    assert (outcome.out.split(), outcome.err) == (["imported"] * 2, "")
+    assert (outcome.out.split(), outcome.err) == (["imported"] * runs, "")
 
 
 def test_a_kept_traceback_does_not_hide_the_scripts_globals(programs):
