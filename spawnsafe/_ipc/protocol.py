@@ -22,6 +22,10 @@ LOST_EXIT_CODE = 255
 GROUP_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
+class ScriptImportError(Exception):
+    """Says that a process which was to fork the workers could not import the script."""
+
+
 class Job(NamedTuple):
     """What each rank runs: `fn(rank, *args, **kwargs)`."""
 

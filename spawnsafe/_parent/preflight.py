@@ -126,7 +126,7 @@ def _with_parents_state(packer: Packer, request: Request) -> Prepared:
         packer.find_conversion = placeholders.find_conversion
     prepared = _pack(packer, request)
     replaced = placeholders.replace_culprits(prepared.payload) if packer.start.allows_placeholders else []
-    if replaced or (prepared.report.ok and state.takes_in_late_code()):
+    if ((replaced or prepared.report.ok) and state.takes_in_late_code()) or replaced:
         prepared.payload.close()
         prepared = _pack(packer, request)
         prepared.report.warnings += replaced

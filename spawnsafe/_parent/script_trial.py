@@ -7,6 +7,7 @@ worker needs, torch would have failed, and the workers get fork's start.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import multiprocessing
 from typing import Any
 
@@ -17,10 +18,18 @@ from spawnsafe._project.receiver_imports import ReceiverImports
 
 # Whether a trial has passed, by what was in doubt.
 _verdicts: dict[object, bool] = {}
+_ANY_IMPORT = "the script's import"
+
+
+def note_failed_import() -> None:
+    """Send the script by value from now on. Its top may be one that can't run twice, as it need not under fork."""
+    _verdicts[_ANY_IMPORT] = False
 
 
 def prepare(request: preflight.Request) -> preflight.Prepared:
     """Do the preflight, allowing for the trials so far."""
+    if not _verdicts.get(_ANY_IMPORT, True):
+        request = dataclasses.replace(request, can_import_script=False)
     prepared = preflight.prepare(request)
     if _verdicts.get(prepared.packer.receiver.doubts(), True):
         return prepared

@@ -20,7 +20,7 @@ from spawnsafe._base.tracebacks import short_traceback
 from spawnsafe._child import late_state, worker
 from spawnsafe._ipc.payload_file import PayloadFile
 from spawnsafe._ipc.process_stub import Popen, spawn_child
-from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._ipc.protocol import ChildConfig, ScriptImportError
 from spawnsafe._parent import default_loaders, multiprocessing_patches, pool_state, preflight, script_trial, stacks
 from spawnsafe._pickling.converter import Call, labelled
 from spawnsafe._pickling.destination import Destination
@@ -208,8 +208,12 @@ def _start_loader_worker(process: Any, loader: dict[str, Any], popen: Popen, met
         vars(common).update(vars(process), **dict.fromkeys(mp_internals.process_identity(process)))
         mp_internals.replace_arguments(common, dict.fromkeys(own))
         owner = _calling_loader()
-        with _forking_ahead(owner, remaining, options):
-            held[_STARTER] = _Starter(common, popen, method, options, remaining, owner)
+        try:
+            with _forking_ahead(owner, remaining, options):
+                held[_STARTER] = _Starter(common, popen, method, options, remaining, owner)
+        except ScriptImportError:
+            script_trial.note_failed_import()
+            return None
     starter, started = held[_STARTER], None
     try:
         for queue in (loader["index_queue"], loader["data_queue"]):

@@ -57,15 +57,22 @@ def functions_of_module(namespace: dict[str, Any]) -> Iterator[types.FunctionTyp
 class AttributeUses(NamedTuple):
     # Each dotted name that code loads or imports, in parts. A relative import's first part starts with dots.
     read: tuple[tuple[str, ...], ...]
-    written: frozenset[str]
+    assigned: frozenset[tuple[str, ...]]  # the same for what it assigns; one that is computed starts with ""
+
+    @property
+    def written(self) -> set[str]:
+        return {chain[-1] for chain in self.assigned}
 
 
 @functools.lru_cache(maxsize=4096)
 def attribute_uses(code: types.CodeType) -> AttributeUses:
     """Return the attributes that a piece of code, or code nested in it, uses."""
     chains: list[list[str]] = []
-    written, chain, module, numbers = set(), None, "", [0]
+    chain: list[str] | None = None
+    written, module, numbers = set(), "", [0]
     for step in dis.get_instructions(code):
+        if step.opname == "STORE_ATTR":
+            written.add((*(chain or [""]), step.argval))
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and chain:
             chain.append(step.argval)
         elif step.opname.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")):
@@ -76,10 +83,8 @@ def attribute_uses(code: types.CodeType) -> AttributeUses:
             chains.append([module := "." * min(abs(numbers[-1]), 9) + step.argval, ""])
         elif step.opname == "IMPORT_FROM":
             chains.append([module, step.argval])
-        elif step.opname == "STORE_ATTR":
-            written.add(step.argval)
         elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(step.argval) is int:  # an import's level
             numbers.append(step.argval)
     nested = list(map(attribute_uses, nested_code(code)))
     read = [*(tuple(chain) for chain in chains if len(chain) > 1), *(chain for each in nested for chain in each.read)]
-    return AttributeUses(tuple(dict.fromkeys(read)), frozenset(written).union(*(each.written for each in nested)))
+    return AttributeUses(tuple(dict.fromkeys(read)), frozenset(written).union(*(each.assigned for each in nested)))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import gc
+import heapq
 import itertools
 import logging
 import sys
@@ -16,6 +16,7 @@ from spawnsafe._base.inspection import names_in, namespace_of
 from spawnsafe._project.functions import attribute_uses
 from spawnsafe._project.origin import is_core, is_project
 from spawnsafe._project.receiver_imports import module_code
+from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import closure_cells, global_uses
 
@@ -23,6 +24,7 @@ from spawnsafe._upstream.python_internals import closure_cells, global_uses
 _SEARCH_LIMIT, _SAMPLE = 2000, 20
 # Code that uses one of these may call a method without spelling its name.
 _DYNAMIC_LOOKUPS = frozenset({"getattr", "getmembers", "exec"})
+_FINDS_MODULES = frozenset({"import_module", "__import__", "locate", "resolve_name"})
 # Special methods that code which only has an instance does not usually run.
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__"})
 _FOR_THE_SENDER = frozenset({"__del__", "__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__"})
@@ -83,9 +85,12 @@ class ReachableCode:
         while True:
             count = len(self.functions), len(self.reads)
             self.add(*self._release(set(self._waiting_methods)))
+            self._add_code_found_at_run_time()
             by_any_name = not self.mentioned.isdisjoint(("getattr", "vars", "__dict__"))
             for namespace in list(self._module_objects.values()):
-                self._read_all(namespace, set(namespace) if by_any_name else self.mentioned & namespace.keys())
+                self._read_all(
+                    namespace, set(namespace) if by_any_name else namespace.keys() & {*self.mentioned, "__getattr__"}
+                )
             for function in list(self.functions):
                 if not {"globals", "eval", "exec"}.isdisjoint(global_uses(function.__code__).read):
                     self._read_all(function.__globals__, set(function.__globals__))
@@ -94,9 +99,19 @@ class ReachableCode:
             if count == (len(self.functions), len(self.reads)):
                 return
 
+    def _add_code_found_at_run_time(self) -> None:
+        if "__subclasses__" in self.mentioned:
+            self.add(*(each for cls in set(self.classes) for each in type.__subclasses__(cls)))
+        if not self.mentioned.isdisjoint(_FINDS_MODULES) or self.mentioned >= {"sys", "modules"}:
+            modules = (module for name, module in sys.modules.copy().items() if name not in MAIN_NAMES)
+            self.add(*(module for module in modules if self._is_project(namespace_of(module))))
+            if "__name__" in self.mentioned:
+                script = mp_internals.script_globals()
+                self._module_objects[id(script)] = script
+
     def _read_all(self, namespace: dict[str, Any], names: set[str]) -> None:
         for name in sorted(names):
-            if not name.startswith("__"):
+            if not name.startswith("__") or name == "__getattr__":
                 self.add(*self._read(namespace, name, self._read_all.__code__))
 
     def _read(self, namespace: dict[str, Any], name: str, reader: types.CodeType) -> list[Any]:
@@ -153,15 +168,18 @@ class ReachableCode:
             yield type(cls)
 
     def _functions_in(self, value: Any) -> Iterator[types.FunctionType]:
-        pending, room = collections.deque([value]), _SEARCH_LIMIT
+        """Yield the project's functions in a value. Small containers go first, or records would use up the search."""
+        pending, order, room = [(1, 0, value)], itertools.count(1), _SEARCH_LIMIT
         while pending and room:
-            if id(obj := pending.popleft()) in self._seen:
+            alternatives, _, obj = heapq.heappop(pending)
+            if id(obj) in self._seen:
                 continue
             self._seen.add(id(obj))
             room -= 1
             if type(obj) is types.FunctionType and self._is_project(obj.__globals__):
                 yield obj
-            pending.extend(filter(gc.is_tracked, self._inside(obj)))
+            for each in (inside := list(filter(gc.is_tracked, self._inside(obj)))):
+                heapq.heappush(pending, (alternatives * len(inside), next(order), each))
 
     def _inside(self, obj: Any) -> list[Any]:
         cls = type(obj)
@@ -180,9 +198,16 @@ class ReachableCode:
         if issubclass(cls, _DEAD_ENDS) or (cls is dict and "__builtins__" in obj):
             return []
         if cls in (list, tuple, dict) and len(obj) > _SEARCH_LIMIT:
-            return list(itertools.islice(obj.values() if cls is dict else obj, _SAMPLE))
+            return _sample(list(obj.values()) if cls is dict else obj)
         held = [each for each in gc.get_referents(obj)[:_SEARCH_LIMIT] if each is not cls]
         return [*self._members(cls, is_called=False), *held]
+
+
+def _sample(items: Any) -> list[Any]:
+    """Return the first items, one of each type, and the functions and classes."""
+    by_type = dict(zip(map(type, items), items, strict=False))
+    code = filter(callable, items) if any(issubclass(cls, type | types.FunctionType) for cls in by_type) else ()
+    return [*items[:_SAMPLE], *by_type.values(), *code]
 
 
 def _imported_module(name: str, importer: dict[str, Any]) -> object:

@@ -1,6 +1,6 @@
 """Keeps an import that a child repeats from overwriting or removing files that the parent has made since its own.
 
-Under fork the project's top-level code would not run again at all. Only what goes through Python's functions is seen.
+Under fork the project's top-level code would not run again at all. Only the functions listed here are seen.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from typing import IO, Any
 import wrapt
 
 from spawnsafe._platform import system
+from spawnsafe._project.modules import when_imported
 from spawnsafe._project.origin import is_project
 
 
@@ -31,7 +32,7 @@ class _Replacement(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, u
         self._self_replacement = replacement
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _importing_thread != threading.get_ident() or not (args and isinstance(args[0], str | os.PathLike)):
+        if _importing_thread != threading.get_ident():
             return self.__wrapped__(*args, **kwargs)
         return self._self_replacement(self.__wrapped__, *args, **kwargs)
 
@@ -52,9 +53,16 @@ def sparing_files() -> Iterator[None]:
         yield
         return
     _importing_thread = threading.get_ident()
-    stock = {place: getattr(*place) for place in _REPLACEMENTS}
+    stock: dict[tuple[Any, str], Any] = {}
+
+    def replace(place: tuple[Any, str], replacement: Callable[..., Any]) -> None:
+        if _importing_thread is not None:
+            stock[place] = getattr(*place)
+            setattr(*place, _Replacement(stock[place], replacement))
+
     for place, replacement in _REPLACEMENTS.items():
-        setattr(*place, _Replacement(stock[place], replacement))
+        replace(place, replacement)
+    when_imported(["torch"], lambda name: replace((sys.modules[name], "save"), _skip_for_second))
     try:
         yield
     finally:
@@ -68,20 +76,22 @@ def sparing_files() -> Iterator[None]:
 
 def _is_parents(path: Any) -> bool:
     """Return whether a path exists and this process has not made it. If it doesn't exist, it is about to be made."""
+    if not isinstance(path, str | os.PathLike):
+        return False
     path = Path(path).absolute()
     if not os.path.lexists(path):
         _made_here.add(path)
     return _made_here.isdisjoint([path, *path.parents])
 
 
-def _open(stock: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+def _open(stock: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     only_writes = "w" in mode or "x" in mode or ("a" in mode and "+" not in mode)
-    if not (only_writes and "opener" not in kwargs and _is_parents(path) and os.path.isfile(path)):
-        return stock(path, mode, *args, **kwargs)
+    if not (only_writes and "opener" not in kwargs and _is_parents(file) and os.path.isfile(file)):
+        return stock(file, mode, *args, **kwargs)
     with system.anonymous_file() as scratch:
-        file = stock(path, mode, *args, **kwargs, opener=lambda *_: os.dup(scratch.fileno()))
-    _diverted.append((file, Path(path).absolute()))
-    return file
+        opened = stock(file, mode, *args, **kwargs, opener=lambda *_: os.dup(scratch.fileno()))
+    _diverted.append((opened, Path(file).absolute()))
+    return opened
 
 
 def _append_from_now_on(file: IO[Any], path: Path) -> None:
@@ -103,11 +113,22 @@ def _skip_for_parents(stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         stock(path, *args, **kwargs)
 
 
-def _rename(stock: Any, source: Any, dst: Any, **kwargs: Any) -> None:
-    if _is_parents(source) or not (_is_parents(dst) and os.path.isfile(dst) and _project_is_calling()):
-        _skip_for_parents(stock, source, dst, **kwargs)
+def _rename(stock: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+    if _is_parents(src) or not (_is_parents(dst) and os.path.isfile(dst) and _project_is_calling()):
+        _skip_for_parents(stock, src, dst, **kwargs)
     else:
-        os.remove(source)
+        os.remove(src)
+
+
+def _skip_for_second(stock: Any, *args: Any, **kwargs: Any) -> None:
+    path = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("dst"))
+    if not (_is_parents(path) and _project_is_calling()):
+        stock(*args, **kwargs)
+
+
+def _skip_command(stock: Any, command: Any) -> int:
+    """Skip a command whose only use can be its effect."""
+    return 0 if _project_is_calling() else stock(command)
 
 
 def _project_is_calling() -> bool:
@@ -122,5 +143,7 @@ _REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
     (os, "open"): _open_descriptor,
     **{(os, name): _skip_for_parents for name in ("mkdir", "remove", "unlink", "rmdir")},
     **{(os, name): _rename for name in ("rename", "replace")},
+    **{(os, name): _skip_for_second for name in ("link", "symlink")},
+    (os, "system"): _skip_command,
     (shutil, "rmtree"): _skip_for_parents,
 }

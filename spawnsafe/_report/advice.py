@@ -157,7 +157,7 @@ HAZARDS = {
 
 WARNINGS = {
     "left-out": Advice(
-        "It can't travel and torch would not have sent it, so it is left out.", "If a rank needs it, make it there."
+        "It can't travel and torch would not have sent it, so it is left out.", "If a child needs it, make it there."
     ),
     "needs-spawnsafe": Advice(
         "Plain pickle fails on this object, so spawnsafe wrote the file; loading it needs spawnsafe installed.",

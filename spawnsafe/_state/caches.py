@@ -6,19 +6,22 @@ import types
 from typing import Any
 
 from spawnsafe._pickling.converter import Call
+from spawnsafe._project.functions import unwrap_descriptor
+from spawnsafe._state import fields
 from spawnsafe._upstream import python_internals
 
 
-def filling(cached: Any) -> Call | None:
-    """Return the call that gives a child's cache this one's results, or None if that can't be done."""
+def filling(cached: Any, place: fields.Place) -> Call | None:
+    """Return the call that gives the child's cache at a place this one's results, or None if that can't be done."""
     function = cached.__wrapped__
     if type(function) is not types.FunctionType or function.__closure__:
         return None
-    return Call(_fill, cached, python_internals.cached_calls(cached))
+    return Call(_fill, place, python_internals.cached_calls(cached))
 
 
-def _fill(cached: Any, calls: list[tuple[tuple[Any, ...], dict[str, Any], Any]]) -> None:
+def _fill(place: fields.Place, calls: list[tuple[tuple[Any, ...], dict[str, Any], Any]]) -> None:
     """A cache takes only what its function returns, so that function is given other code for a moment."""
+    cached = unwrap_descriptor(fields.get(*place))
     function = cached.__wrapped__
     code, defaults = function.__code__, function.__kwdefaults__
     cached.cache_clear()

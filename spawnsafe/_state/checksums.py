@@ -5,21 +5,26 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
+import marshal
 import sys
 import types
 import zlib
 from itertools import islice
 from typing import Any
 
+import xxhash
+
 from spawnsafe._base.inspection import definer, instance_dict, slots
 from spawnsafe._pickling.converter import Call
 from spawnsafe._project.functions import CODE_TYPES, layers_of
 from spawnsafe._project.modules import ATOMS, Project
+from spawnsafe._upstream.torch_internals import storage_memory
 
 _MOST_LEAVES, _MOST_ITEMS, _MOST_DEPTH, _MOST_BYTES = 2000, 300, 7, 4096
+_MOST_COMPARED_ITEMS, _MOST_COMPARED_BYTES = 300_000, 1 << 25
 
 
-def checksums(root: Any) -> frozenset[int]:
+def checksums(root: Any, thorough: bool = False) -> frozenset[int]:
     """Return a checksum for each simple value inside an object, with its path. A large object is only sampled."""
     found: set[int] = set()
     pending, seen = collections.deque([("", root, 0)]), set[int]()
@@ -27,6 +32,7 @@ def checksums(root: Any) -> frozenset[int]:
         path, value, depth = pending.popleft()
         with contextlib.suppress(Exception):
             leaves, inner = _contents(value)
+            leaves += _further_contents(value) if thorough else []
             found.update(zlib.crc32(f"{path}:{leaf}".encode(errors="replace")) for leaf in leaves)
             if inner and depth < _MOST_DEPTH and id(value) not in seen and len(pending) < _MOST_LEAVES:
                 seen.add(id(value))
@@ -35,8 +41,8 @@ def checksums(root: Any) -> frozenset[int]:
 
 
 def digest(value: Any) -> int:
-    """Return one number for all of a value's checksums."""
-    return hash(checksums(value))
+    """Return one number by which a child can tell whether its import has made the parent's value."""
+    return hash(checksums(value, thorough=True))
 
 
 def is_changed_in_place(value: Any, project: Project) -> bool:
@@ -82,6 +88,21 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
                 inner += enumerate(islice(base.__iter__(value), _MOST_ITEMS))
             return [cls.__qualname__, max(size, _MOST_ITEMS)], inner
     return [cls.__qualname__], inner
+
+
+def _further_contents(value: Any) -> list[object]:
+    """Return what a sample of the first items would miss: all of an array or of plain data, and a tensor's values."""
+    cls = type(value)
+    if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
+        has_values = value.is_cpu and value.layout is sys.modules["torch"].strided and not value.is_nested
+        return [zlib.crc32(storage_memory(value.untyped_storage())[:_MOST_BYTES])] if has_values else []
+    if issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ())) and not value.dtype.hasobject:
+        compared = value if value.nbytes <= _MOST_COMPARED_BYTES else value.flat[:: value.size // _MOST_ITEMS + 1]
+        return [xxhash.xxh3_64_intdigest(compared.tobytes())]
+    if cls in (list, tuple, dict) and _MOST_ITEMS < len(value) <= _MOST_COMPARED_ITEMS:
+        items = [*value, *value.values()] if cls is dict else value
+        return [xxhash.xxh3_64_intdigest(marshal.dumps(items, 2))] if ATOMS.issuperset(map(type, items)) else []
+    return []
 
 
 def _code_name(layer: Any) -> str:

@@ -37,6 +37,9 @@ from spawnsafe._upstream import python_internals
 _MAX_FIELDS = 200
 _MAX_DEPTH = 6
 _MAX_NESTED_COUNTERPARTS = 2000
+# The dunder names of plain data that Python keeps in modules and classes. Its longer ones have a further underscore.
+_PYTHONS_NAMES = {"name", "doc", "package", "path", "file", "cached", "builtins", "spec", "loader", "all", "module"}
+_PYTHONS_NAMES |= {"annotations", "annotate", "warningregistry", "slots", "slotnames", "firstlineno", "hash", "total"}
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, set, collections.deque)
 _LOCKS = {LOCK: _rebuild.lock, RLOCK: _rebuild.rlock}
@@ -106,7 +109,9 @@ def state_of_module(namespace: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in list(namespace.items())
-        if not is_dunder(name) and name.isidentifier() and hidden.get(name, fields.ABSENT) is not value
+        if (not is_dunder(name) or _is_own_dunder(name, value))
+        and name.isidentifier()
+        and hidden.get(name, fields.ABSENT) is not value
     }
 
 
@@ -115,13 +120,19 @@ def state_of_class(cls: type, project: Project) -> dict[str, Any]:
     found = {}
     for name, value in list(vars(cls).items()):
         if is_dunder(name) or name.startswith("_abc_") or isinstance(cls, enum.EnumMeta):
-            wanted = not isinstance(value, type) and project.owns(value)
+            wanted = (not isinstance(value, type) and project.owns(value)) or _is_own_dunder(name, value)
         else:
             is_code = callable(unwrap_descriptor(value))
             wanted = is_code or not definer(type(value), "__get__") or project.owns(type(value))
         if wanted:
             found[name] = value
     return found
+
+
+def _is_own_dunder(name: Any, value: Any) -> bool:
+    """Whether plain data has a name like `__registry__`, which neither Python nor its standard library has given it."""
+    is_plain = type(value) in (*ATOMS, dict, list, set) and type(name) is str
+    return is_plain and is_dunder(name) and name[2:-2] not in _PYTHONS_NAMES and "_" not in name[2:-2]
 
 
 def state_by_path(namespace: dict[str, Any], project: Project) -> dict[str, Any]:
@@ -224,7 +235,7 @@ class Discovery:
             self._pending.append((owner, state_of_class(cls, self._project)))
             members: Any = cls.__members__ if isinstance(cls, enum.EnumMeta) else {}
             for name, member in members.items():
-                values = {key: each for key, each in vars(member).items() if key[-1] != "_" and is_simple(each)}
+                values = {key: each for key, each in vars(member).items() if key[-1] != "_"}
                 self._visit(Owner(Call(getattr, cls, name), None, "attribute", f"{owner.path}.{name}"), values)
             names = [name for name in vars(cls) if name != "__slotnames__"]  # which the first pickling adds
             self.plan.last.append(Step(Call(fields.keep_only, cls, "attribute", names, True), owner.path))
@@ -302,10 +313,10 @@ class Discovery:
         is_cache = type(outer) is python_internals.lru_cache_type()
         if id(outer) in self.plan.counterparts:
             return step
-        if is_cache and is_own and step.is_read and outer.cache_info().currsize:
-            if (filling := caches.filling(outer)) is not None:  # a result that can't travel is computed again
+        if is_cache and is_own and step.is_read:
+            if (filling := caches.filling(outer, place)) is not None:  # a result that can't travel is computed again
                 self.plan.last.append(Step(filling, step.path, silent=True))
-            else:
+            elif outer.cache_info().currsize:
                 self.plan.not_inherited.append(NotInherited("cached-results", step.path, matters=False))
         held = [] if is_function or self._project.owns(type(outer)) else instance_dict(outer).values()
         defined = next((each for each in (layers[-1], *held) if self._is_defined_here(owner, key, each)), None)
@@ -314,6 +325,9 @@ class Discovery:
                 return None
             if is_function and outer.__code__.co_filename == functools.__file__ and "registry" in vars(outer):
                 return step._replace(call=Call(fields.register_overloads, place, dict(outer.registry)))
+            if not is_simple(defined.__defaults__):
+                defaults = {key: (defined.__defaults__, defined.__kwdefaults__)}
+                self.plan.last.append(Step(Call(fields.set_defaults, *place[:2], defaults), step.path, silent=True))
             return step._replace(call=Call(fields.expect, place, described))  # a library's decorator made it
         if not is_function or self._receiver.is_guarded(outer):
             return None

@@ -126,7 +126,7 @@ def set_defaults(owner: Any, kind: Kind, defaults: dict[str, tuple[Any, Any]]) -
     """Give the functions of a module or class the parent's default arguments."""
     present = read(owner, kind)
     for name, values in defaults.items():
-        if type(function := unwrap_descriptor(present.get(name))) is types.FunctionType:
+        if type(function := layers_of(present.get(name))[-1]) is types.FunctionType:
             function.__defaults__, function.__kwdefaults__ = values
 
 

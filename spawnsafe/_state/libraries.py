@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
-from spawnsafe._project.functions import CODE_TYPES
+from spawnsafe._project import sources
+from spawnsafe._project.functions import CODE_TYPES, attribute_uses
 from spawnsafe._project.modules import ATOMS, Project, is_dunder
 from spawnsafe._upstream import python_internals
 
@@ -25,7 +26,7 @@ _NEVER_STATE = frozenset(
 
 
 class Patch(NamedTuple):
-    """An attribute of a library's module or class that holds a function or class of the project."""
+    """An attribute of a library's module or class that the project has set."""
 
     module: str
     owner: type | None
@@ -73,12 +74,13 @@ class Libraries:
             for scope in self._scopes:  # which grow, as a module's search adds its classes
                 if scope.version != (version := sum(map(id, scope.namespace.values()))):
                     scope.version, scope.patched = version, list(self._search(scope, project))
-            return [
+            found = [
                 Patch(scope.module, scope.owner, name, scope.namespace.get(name))
                 for scope in self._scopes
                 for name in scope.patched
                 if project.libraries.get(scope.module) is scope.globals
             ]
+        return list({patch[:3]: patch for patch in [*found, *_assigned_by_script(project)]}.values())
 
     def names_of(self, value: object) -> list[tuple[str, str]]:
         """Return the module and name of each library global that holds this object."""
@@ -106,6 +108,22 @@ class Libraries:
             elif owner is None and cls not in CODE_TYPES and not is_dunder(name):
                 self._globals.setdefault(id(value), {})[module, name] = None
                 self.types.add(cls)
+
+
+def _assigned_by_script(project: Project) -> Iterator[Patch]:
+    """Yield the libraries' public globals that the script assigns by name, as in `np.int = int`.
+
+    Only constants and code are taken, whoever wrote it. Other values may belong to this process.
+    """
+    script = project.modules.get("__main__", {})
+    for first, *parts, name in sorted(attribute_uses(code).assigned) if (code := sources.code_of(script)) else ():
+        namespace = namespace_of(script.get(first, sys.modules.get(first)))
+        for part in parts:
+            namespace = namespace_of(namespace.get(part))
+        module, cls = namespace.get("__name__", ""), type(namespace.get(name))
+        is_public = name in namespace and name[0] != "_" and project.libraries.get(module) is namespace
+        if is_public and (cls in (*ATOMS, *CODE_TYPES, types.BuiltinFunctionType) or issubclass(cls, type)):
+            yield Patch(module, None, name, namespace[name])
 
 
 @functools.cache

@@ -44,12 +44,15 @@ class ParentState:
     def __init__(self, packer: Packer, runs_anything: bool) -> None:
         start, self._for_ranks = packer.start, packer.start.for_ranks
         project, libraries = Project(start.packages), libraries_beside(start.packages)
-        patches, handlers = libraries.patches(project), own_signal_handlers(project)
         self._edited = sources.keep(project)
-        roots = [packer.root, *(patch.value for patch in patches), *handlers.values()]
+        patches, handlers = libraries.patches(project), own_signal_handlers(project)
+        # The project may have put a stream of its own in place, such as one that copies to a log file.
+        streams = {name: each for name in ("stdout", "stderr") if project.owns(type(each := getattr(sys, name)))}
+        roots = [packer.root, *(patch.value for patch in patches), *handlers.values(), *streams.values()]
         usage = Usage(project, packer.receiver.script, roots, runs_anything)
         self._captured = captured = Captured(project, libraries, patches, usage)
         python = {"inherit": Call(pass_on, Inherit(True, start.packages)), **settings.capture_python()}
+        python |= {f"sys.{name}": Call(_reset_stream, name, type(each).__qualname__) for name, each in streams.items()}
         captured.settings += _steps(python | settings.capture_torch())
         self._log_files: list[tuple[Any, str]] = []
         for name, provider in providers.active().items():
@@ -60,6 +63,7 @@ class ParentState:
         last = settings.capture_modes(start.for_ranks)
         last |= {name: Call(restore) for name, restore in random_streams.capture(start.for_ranks).items()}
         last |= {f"signal {number}": Call(signal_handlers.install, {number: each}) for number, each in handlers.items()}
+        last |= {f"sys.{name}": Call(setattr, sys, name, each) for name, each in streams.items()}
         if start.for_ranks:
             last["logging.basicConfig"] = Call(logs.replace_handlers_on_basic_config)
         captured.last += _steps(last)
@@ -108,6 +112,12 @@ class ParentState:
 def own_signal_handlers(project: Project) -> dict[int, Any]:
     installed = signal_handlers.installed().items()
     return {number: each for number, each in installed if project.owns(each) or project.owns(type(each))}
+
+
+def _reset_stream(name: str, type_name: str) -> None:
+    """Take away a stream like the parent's that the import has put in place, or the parent's would write to it."""
+    if type(getattr(sys, name)).__qualname__ == type_name:
+        setattr(sys, name, getattr(sys, f"__{name}__"))
 
 
 def _steps(calls: dict[str, Call]) -> list[Step]:

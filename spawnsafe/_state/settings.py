@@ -90,6 +90,11 @@ def _own_collate_functions() -> dict[Any, Any]:
     return {cls: each for cls, each in entries if not str(getattr(each, "__module__", "")).startswith("torch.")}
 
 
+def _skip_hook_keys(taken: int) -> None:
+    _find(_HANDLE).next_id = max(taken, _find(_HANDLE).next_id)
+
+
+_HANDLE = "utils.hooks.RemovableHandle"
 _SPARSE_CHECKS = "sparse.check_sparse_tensor_invariants"
 _SETTINGS = {
     **_functions("set_default_dtype", "get_default_dtype"),
@@ -150,6 +155,9 @@ _SETTINGS = {
 _MODES = {
     **_functions("set_grad_enabled", "is_grad_enabled"),
     **_for_devices("set_autocast_enabled", "is_autocast_enabled"),
+    "torch's global hooks": _Setting(settings_internals.global_hooks, settings_internals.set_global_hooks),
+    # A hook that a child adds must not get the key of one from the parent.
+    "torch's next hook": _Setting(lambda: _find(_HANDLE).next_id, _skip_hook_keys),
     **_functions("set_default_device", settings_internals.default_device),
 }
 

@@ -98,8 +98,10 @@ class StateWriter:
         try:
             incomplete = self._write_state()
             known = len(converter.code)
+            converter.conversions.clear()  # so that it lists the root's types, whose classes the state may have sent
             self._writer.write_root(self._packer.root)
-            self._root_is_written, code_of_root = True, converter.code[known:]
+            self._root_is_written = True
+            code_of_root = [*converter.code[known:], *((cls, True) for cls in converter.conversions)]
             if not converter.start.allows_placeholders and any(id(each) in self._reachable for each in incomplete):
                 self._blame_root()
             self._write_optional_steps()
@@ -317,7 +319,7 @@ class StateWriter:
         return (fields.library_constant, (names, type(obj))) if names else NotImplemented
 
     def _note_finalizer(self, obj: Any, converter: Converter) -> Reduction:
-        if self._step is not None:
+        if self._step is not None or self._state.project.owns(type(obj)):
             self._finalized.append(obj)
         return NotImplemented
 

@@ -21,6 +21,22 @@ def collate_map() -> dict[Any, Any]:
     return torch.utils.data._utils.collate.default_collate_fn_map
 
 
+def global_hooks() -> dict[tuple[str, str], dict[int, Any]]:
+    """Return the tables of hooks for all modules and all optimizers that are in use, by their modules and names."""
+    return {
+        (module, name): dict(table)
+        for module in ("torch.nn.modules.module", "torch.optim.optimizer")
+        for name, table in vars(sys.modules[module]).items()
+        if name.startswith("_global_") and isinstance(table, dict) and table
+    }
+
+
+def set_global_hooks(tables: dict[tuple[str, str], dict[int, Any]]) -> None:
+    for (module, name), hooks in tables.items():
+        (table := vars(sys.modules[module])[name]).clear()
+        table.update(hooks)
+
+
 def print_options() -> dict[str, Any]:
     """Return the arguments of `torch.set_printoptions`."""
     options = torch._tensor_str.PRINT_OPTS

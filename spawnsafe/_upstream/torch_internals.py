@@ -35,16 +35,24 @@ def reduce_tensor_data(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]
     return tensor._reduce_ex_internal(4)
 
 
-def gradient_hooks(tensor: Any) -> list[tuple[str, Any]]:
-    """Return a leaf's hooks, each after the method that registers it. Those marked as unserializable are left out."""
-    if not (tensor.requires_grad and tensor.is_leaf):
-        return []
-    tables = {
-        "register_hook": tensor._backward_hooks,
-        "register_post_accumulate_grad_hook": tensor._post_accumulate_grad_hooks,
+def gradient_hooks(tensor: Any) -> dict[str, Any]:
+    """Return a leaf's tables of hooks, by the attributes that set them. Their handles refer to those very tables.
+
+    One with a hook that is marked as unserializable is left out.
+    """
+    tables = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    return {
+        name: table
+        for name, table in tables.items()
+        if table and not any(hasattr(hook, "__torch_unserializable__") for hook in table.values())
     }
-    hooks = [(method, hook) for method, table in tables.items() for hook in (table or {}).values()]
-    return [(method, hook) for method, hook in hooks if not hasattr(hook, "__torch_unserializable__")]
+
+
+def blank_optimizer(cls: type) -> Any:
+    """Return an empty optimizer whose class's `step` runs hooks, as it does once one has been made."""
+    optimizer: Any = object.__new__(cls)
+    optimizer._patch_step_function()
+    return optimizer
 
 
 def rebuild_unlisted(rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:

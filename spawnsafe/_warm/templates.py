@@ -25,6 +25,7 @@ from spawnsafe._base.inspection import is_storage
 from spawnsafe._child import bootstrap, worker
 from spawnsafe._ipc.payload_file import WHOLE, Part, PayloadFile
 from spawnsafe._ipc.process_stub import main_script_import
+from spawnsafe._ipc.protocol import ScriptImportError
 from spawnsafe._pickling.pack import Payload
 from spawnsafe._upstream import torch_internals
 from spawnsafe._warm import idle
@@ -48,6 +49,7 @@ class _Loaded:
     server: Server | None = None
     contents: object = None
     is_unfit: bool = False
+    has_raised: bool = False
     # Whether the latest start found other contents, as each does if the dataset is told its epoch.
     has_changed: bool = False
     # Shared storages are compared by address, so they must not be freed.
@@ -74,7 +76,7 @@ class _Loaded:
                 self.server.ask(LoadRequest(idle.surroundings("spawnsafe-template"), load))
             for why in self.server.wait_for_record().unfit.values():
                 util.info("spawnsafe: workers can't be forked after this load, which %s", why)
-                self.is_unfit = True
+                self.is_unfit, self.has_raised = True, why.startswith("raises")
             is_ready = not self.is_unfit
         except GONE:
             pass
@@ -165,6 +167,8 @@ class Templates:
             atexit.register(self.close)
             load = functools.partial(bootstrap.bootstrap, start.config)
             project.replace(warm.fork(1, Role.SERVER)(), warm.modules, contents, load)
+            if project.is_unfit and project.has_raised and start.config.main_script:
+                raise ScriptImportError
         return project.server.fork(count, role)() if project.server else []
 
 

@@ -128,16 +128,21 @@ def test_the_calls_in_a_cache(maxsize, typed):
     assert python_internals.cached_calls(cached) == expected
 
 
-def test_gradient_hooks_and_collate_functions():
+def test_hooks_and_collate_functions():
     tensor = torch.ones(1, requires_grad=True)
-    assert torch_internals.gradient_hooks(tensor) == []
-    tensor.register_hook(abs)
+    assert torch_internals.gradient_hooks(tensor) == {}
     tensor.register_hook(torch.utils.hooks.unserializable_hook(lambda gradient: None))
     tensor.register_post_accumulate_grad_hook(len)
-    assert torch_internals.gradient_hooks(tensor) == [
-        ("register_hook", abs),
-        ("register_post_accumulate_grad_hook", len),
-    ]
+    ((name, table),) = torch_internals.gradient_hooks(tensor).items()
+    assert getattr(tensor, name) is table and list(table.values()) == [len]
+    with torch.nn.modules.module.register_module_forward_hook(print) as handle:
+        tables = settings_internals.global_hooks()
+    assert list(tables.values()) == [{handle.id: print}] and settings_internals.global_hooks() == {}
+    settings_internals.set_global_hooks(tables)
+    assert settings_internals.global_hooks() == tables
+    handle.remove()
+    own = type("Own", (torch.optim.Optimizer,), {"step": lambda self: None})
+    assert type(torch_internals.blank_optimizer(own)) is own and own.step.hooked
     assert settings_internals.collate_map()[int]([1, 2]).tolist() == [1, 2]
 
 

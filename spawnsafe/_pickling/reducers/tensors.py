@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import pickle
 import sys
 import warnings
@@ -12,7 +13,7 @@ from typing import Any
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import is_storage, pickles_itself
 from spawnsafe._pickling import mapped_memory
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, labelled, then
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._platform.open_files import address_of
 from spawnsafe._upstream import device_internals, mp_internals, torch_internals
@@ -218,24 +219,28 @@ def _tensor(tensor: Any, converter: Converter) -> Reduction:
     return then(function, args, _rebuild.ignore, converter.add_optional(steps))
 
 
-def _with_hooks(conversion: Conversion, tensor: Any, converter: Converter) -> Reduction:
-    """Give a child with the parent's state a tensor's gradient hooks too, which torch drops."""
-    keeps_hooks = converter.start.has_parents_state and converter.destination.is_child
-    if not (keeps_hooks and (hooks := torch_internals.gradient_hooks(tensor))):
+def _with_autograd(conversion: Conversion, tensor: Any, converter: Converter) -> Reduction:
+    """Give a child with the parent's state a tensor's gradient hooks, and a rank its gradient. torch drops both."""
+    start, is_child = converter.start, converter.destination.is_child
+    if not (start.has_parents_state and is_child and tensor.requires_grad and tensor.is_leaf):
+        return conversion(tensor, converter)
+    attributes = torch_internals.gradient_hooks(tensor)
+    if start.for_ranks and tensor.grad is not None:
+        attributes["grad"] = Call(operator.methodcaller("clone"), tensor.grad.detach())  # each rank adds to its own
+    if not attributes:
         return conversion(tensor, converter)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "backward hook")
         function, args, *rest = conversion(tensor, converter)
     state, _, _, set_state = [*rest, None, None, None, None][:4]
-    return then(function, args, _set_hooks, (set_state, state, labelled("<gradient hooks>", hooks)))
+    steps = [Call(setattr, tensor, name, value, label=f".{name}") for name, value in attributes.items()]
+    return then(function, args, _set_state, (set_state, state, steps))
 
 
-def _set_hooks(tensor: Any, parts: tuple[Any, Any, list[tuple[str, Any]]]) -> None:
-    set_state, state, hooks = parts
+def _set_state(tensor: Any, parts: tuple[Any, Any, object]) -> None:
+    set_state, state, _ = parts
     if state is not None:
         set_state(tensor, state) if set_state else tensor.__setstate__(state)
-    for method, hook in hooks:
-        getattr(tensor, method)(hook)
 
 
 def _parameter_subclass(parameter: Any, converter: Converter) -> Reduction:
@@ -274,10 +279,10 @@ def for_class(cls: type) -> Conversion | None:
     if cls is torch.Generator:
         return _generator
     if cls in (torch.Tensor, torch.nn.Parameter):
-        return functools.partial(_with_hooks, _tensor)
+        return functools.partial(_with_autograd, _tensor)
     if issubclass(cls, torch.nn.Parameter):
         is_plain = not pickles_itself(cls, torch.nn.Parameter, ("__reduce_ex__",))
-        return functools.partial(_with_hooks, _parameter_subclass) if is_plain else None
+        return functools.partial(_with_autograd, _parameter_subclass) if is_plain else None
     if issubclass(cls, torch.Tensor) and not pickles_itself(cls, torch.Tensor, ("__reduce_ex__", "__setstate__")):
-        return functools.partial(_with_hooks, _tensor_subclass)
+        return functools.partial(_with_autograd, _tensor_subclass)
     return None

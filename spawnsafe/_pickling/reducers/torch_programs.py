@@ -1,4 +1,4 @@
-"""Modules and functions that torch has rewritten: parametrized, scripted, traced or compiled."""
+"""Modules and functions that torch has rewritten (parametrized, scripted, traced or compiled), and optimizers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.inspection import fields
+from spawnsafe._base.inspection import fields, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
 from spawnsafe._upstream import torch_internals
 
@@ -72,6 +72,13 @@ def _data_pipe_wrapper(wrapper: Any, converter: Converter) -> Reduction:
     return then(_rebuild.blank, (type(wrapper), (), {}), _rebuild.set_fields, vars(wrapper))
 
 
+def _optimizer(optimizer: Any, converter: Converter) -> Reduction:
+    """Send all of an optimizer. Its `__getstate__` drops hooks, a scheduler's patch and a subclass's attributes."""
+    if not converter.start.has_parents_state or not converter.destination.is_child:
+        return converter.ask(optimizer)
+    return then(torch_internals.blank_optimizer, (type(optimizer),), _rebuild.set_fields, fields(optimizer))
+
+
 def for_class(cls: type) -> Conversion | None:
     torch = sys.modules.get("torch")
     if torch is None:
@@ -85,6 +92,9 @@ def for_class(cls: type) -> Conversion | None:
         return _script_method
     if torch_internals.is_data_pipe_wrapper(cls):
         return _data_pipe_wrapper
+    is_optimizer = issubclass(cls, torch.optim.Optimizer)
+    if is_optimizer and not pickles_itself(cls, torch.optim.Optimizer, ("__reduce_ex__", "__reduce__", "__getstate__")):
+        return _optimizer
     if getattr(vars(cls).get("__getstate__"), "__module__", None) == torch.nn.utils.parametrize.__name__:
         return _parametrized
     return _compile_context if torch_internals.is_compile_context(cls) else None

@@ -1,3 +1,4 @@
+import pathlib
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -15,6 +16,15 @@ def step(_):
 def rate(_):
     time.sleep(0.2)
     return options.CONFIG["rate"]
+
+
+class Scratch:
+    def __init__(self):
+        self.path = pathlib.Path("scratch")
+        self.path.touch()
+
+    def __del__(self):
+        self.path.unlink()
 
 
 def fill(tensor):
@@ -35,3 +45,7 @@ if __name__ == "__main__":
         first = executor.submit(rate, 0)
         options.CONFIG["rate"] = 0.5
         print({*executor.map(rate, range(10)), first.result()})
+    process = tools.context().Process(target=id, args=[scratch := Scratch()])
+    process.start()
+    process.join()
+    print(scratch.path.exists())

@@ -2,10 +2,12 @@ import logging
 import os
 import pathlib
 import shutil
+import sys
 import tempfile
 
 import numpy
 import tools
+import torch
 from torch.utils.data import DataLoader
 
 shutil.rmtree("run", ignore_errors=True)
@@ -15,6 +17,9 @@ METRICS.write("header\n")
 PREDICTIONS = numpy.memmap("run/predictions", dtype="f4", mode="w+", shape=3)
 pathlib.Path("run/draft").write_text("started")
 os.replace("run/draft", "run/status")
+torch.save(0, "run/last")
+os.symlink("status", "run/latest")
+os.system("echo started > run/shell")
 logging.basicConfig(filename="run/log", format="%(message)s")
 logging.warning("imported")
 with tempfile.TemporaryDirectory(dir="run") as scratch:
@@ -23,7 +28,25 @@ with tempfile.TemporaryDirectory(dir="run") as scratch:
     assert pathlib.Path(scratch, "own").read_text() == "second"
 
 
+class Tee:
+    def __init__(self, terminal, file):
+        self.terminal, self.file = terminal, file
+
+    def write(self, text):
+        self.file.write(text)
+        self.terminal.write(text)
+        self.flush()
+
+    def flush(self):
+        self.file.flush()
+        self.terminal.flush()
+
+
+sys.stdout = Tee(sys.stdout, open("printed", "w"))
+
+
 def collate(indices):
+    print("in a worker")
     METRICS.write(f"worker {indices}\n")
     PREDICTIONS[1 + indices[0]] += 1
     logging.warning("batch")
@@ -33,9 +56,12 @@ def collate(indices):
 if __name__ == "__main__":
     PREDICTIONS[0] = 7
     pathlib.Path("run/status").write_text("training")
+    pathlib.Path("run/shell").write_text("training")
+    torch.save(5, "run/last")
     for epoch in range(2):
         pathlib.Path(f"run/checkpoint{epoch}").write_text("weights")
         list(DataLoader(range(2), num_workers=1, collate_fn=collate, multiprocessing_context=tools.context()))
         METRICS.write(f"epoch {epoch}\n")
+    print(torch.load("run/last"), repr(pathlib.Path("printed").read_text()))
     for path in sorted(pathlib.Path("run").iterdir()):
-        print(path.name, path.read_bytes())
+        print(path.name, path.read_bytes()[:200] if path.name != "last" else "")

@@ -1,0 +1,7 @@
+import numpy
+
+TABLE = numpy.zeros(100_000)
+
+
+def look():
+    return TABLE[-1]
