@@ -76,7 +76,8 @@ def start_early(options: Options) -> None:
 def child_config(file: PayloadFile, packer: Packer, is_trial: bool = False) -> ChildConfig:
     """Return the config for a child, rank or worker, that is to load what this packer has packed."""
     receiver, start = packer.receiver, packer.start
-    multiprocessing_patches.children = receiver
+    if not is_trial:
+        multiprocessing_patches.children = receiver
     before_import = packer.state.before_import(is_trial) if packer.state else None
     setup = child_setup(our_loaders=start.for_ranks and start.has_parents_state)
     described = start.describe() if packer.destination is Destination.CHILD else ""

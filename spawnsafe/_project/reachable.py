@@ -101,7 +101,7 @@ class ReachableCode:
 
     def _add_code_found_at_run_time(self) -> None:
         if "__subclasses__" in self.mentioned:
-            self.add(*(each for cls in set(self.classes) for each in type.__subclasses__(cls)))
+            self.add(*itertools.chain(*map(type.__subclasses__, set(self.classes))))
         if not self.mentioned.isdisjoint(_FINDS_MODULES) or self.mentioned >= {"sys", "modules"}:
             modules = (module for name, module in sys.modules.copy().items() if name not in MAIN_NAMES)
             self.add(*(module for module in modules if self._is_project(namespace_of(module))))

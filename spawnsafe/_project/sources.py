@@ -10,6 +10,7 @@ import mmap
 import os
 import sys
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -119,7 +120,8 @@ def _write(modules: tuple[tuple[Any, ...], ...]) -> KeptSources:
     file = system.anonymous_file()
     file.write(marshal.dumps({name: (path, folders, marshal.dumps(code)) for name, path, folders, code in modules}))
     file.flush()
-    return KeptSources(file)
+    weakref.finalize(kept := KeptSources(file), file.close)
+    return kept
 
 
 class KeptFinder:

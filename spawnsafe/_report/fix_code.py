@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
-import io
 import os
 import sys
 import textwrap
@@ -54,7 +53,7 @@ def may_be_partly_read(obj: object) -> bool:
     """Return whether this is an iterator that a new one would not continue, but start over."""
     if type(obj) is types.GeneratorType:
         return inspect.getgeneratorstate(obj) != inspect.GEN_CREATED
-    return hasattr(type(obj), "__next__") and not issubclass(type(obj), io.IOBase)
+    return hasattr(type(obj), "__next__") and not hasattr(type(obj), "seek")  # a file is opened again
 
 
 def for_leaving_out(owner: type, names: Iterable[str]) -> dict[str, str]:

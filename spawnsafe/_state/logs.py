@@ -63,10 +63,15 @@ def capture(per_process: Container[int]) -> Parts:
         if logger.filters:
             parts[f"filters of logger {name or 'root'}"] = Call(_set_filters, name, list(logger.filters))
         for index, handler in enumerate(filter(_is_worth_sending, logger.handlers)):
+            description = _describe_handler(handler)
             if id(handler) not in made:
                 made[id(handler)] = handler if id(handler) in per_process else _copy_of(handler)
+                if id(handler) not in per_process and _is_only_stock_stream(handler, logger):
+                    # The program may hold it too, in order to remove it or set its level.
+                    parts.counterparts[id(handler)] = handler, Call(_find_handler, name, type(handler), description)
+                    made[id(handler)] = Call(_fill_handler, handler, made[id(handler)])
             path = f"{type(handler).__name__} {index} of logger {name or 'root'}"
-            parts[path] = Call(_add_handler, name, index, _describe_handler(handler), made[id(handler)])
+            parts[path] = Call(_add_handler, name, index, description, made[id(handler)])
     return parts
 
 
@@ -79,6 +84,12 @@ def belongs_to_host(name: str, logger: logging.Logger) -> bool:
     """Return whether a logger is that of the program which runs the user's code, such as a Jupyter kernel."""
     handlers = [handler for handler in logger.handlers if type(handler) is not logging.NullHandler]
     return bool(name and handlers) and not any(map(_is_worth_sending, handlers))
+
+
+def _is_only_stock_stream(handler: logging.Handler, logger: logging.Logger) -> bool:
+    """Return whether this is one of logging's own stream handlers, and the logger has no other like it."""
+    is_stock = isinstance(handler, logging.StreamHandler) and type(handler).__module__.partition(".")[0] == "logging"
+    return is_stock and list(map(_describe_handler, logger.handlers)).count(_describe_handler(handler)) == 1
 
 
 def _is_torch_default(name: str, logger: logging.Logger) -> bool:
@@ -103,7 +114,7 @@ def files() -> list[str]:
 
 def _streams_and_files() -> Iterator[tuple[Any, str]]:
     """Look at every open handler, since one behind a `QueueListener` or a `MemoryHandler` belongs to no logger."""
-    for handler in filter(None, [reference() for reference in list(vars(logging)["_handlerList"])]):
+    for handler in python_internals.log_handlers():
         if not vars(handler).get("_closed") and (path := file_of(handler)):
             yield vars(handler).get("stream"), path
 
@@ -188,6 +199,19 @@ def _new_handler(cls: Any, name: str | None, state: dict[str, Any]) -> logging.H
     return handler
 
 
+def _find_handler(name: str, cls: type, description: Description) -> logging.Handler:
+    """Return the handler of this description that the import has given a logger, or else an empty one."""
+    found = (each for each in logging.getLogger(name).handlers if _describe_handler(each) == description)
+    return next(found, None) or _new_handler(cls, None, {"stream": None})
+
+
+def _fill_handler(handler: logging.Handler, copy: logging.Handler) -> logging.Handler:
+    if isinstance(handler, logging.FileHandler) and handler.stream is not None:
+        handler.stream.close()
+    vars(handler).update(vars(copy))
+    return handler
+
+
 def _set_module(level_names: dict[int, str], disabled_level: int, captures_warnings: bool) -> None:
     for level, name in level_names.items():
         logging.addLevelName(level, name)
@@ -236,7 +260,5 @@ def _add_handler(name: str, index: int, description: Description, handler: loggi
         handlers.insert(index, handler)
     elif counterpart is not handler:
         # The script or a library may hold on to its handler, to remove it later, so that object stays.
-        if isinstance(counterpart, logging.FileHandler) and counterpart.stream is not None:
-            counterpart.stream.close()
-        vars(counterpart).update(vars(handler))
+        _fill_handler(counterpart, handler)
     inherited.append(counterpart or handler)

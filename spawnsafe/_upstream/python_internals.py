@@ -10,6 +10,7 @@ import dis
 import functools
 import gc
 import io
+import logging
 import pickle
 import sys
 import threading
@@ -284,6 +285,11 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
 
 def nested_code(code: types.CodeType) -> list[types.CodeType]:
     return [const for const in code.co_consts if type(const) is types.CodeType]
+
+
+def log_handlers() -> list[logging.Handler]:
+    """Return every live handler, whether or not a logger has it."""
+    return list(filter(None, [reference() for reference in list(vars(logging)["_handlerList"])]))
 
 
 def log_level_names() -> dict[int, str]:

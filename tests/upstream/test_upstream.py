@@ -8,6 +8,7 @@ import enum
 import functools
 import inspect
 import io
+import logging
 import multiprocessing
 import os
 import pickle
@@ -171,6 +172,11 @@ def test_an_executor_starts_all_its_workers_and_the_script_is_set(programs):
             mp_internals.set_script(script)
             assert mp_internals.script_globals() is vars(script)
     """)
+
+
+def test_log_handlers():
+    handler = logging.NullHandler()
+    assert handler in python_internals.log_handlers()
 
 
 def test_starting_a_process(programs):
