@@ -24,8 +24,8 @@ from spawnsafe._state import providers
 _MAP_FIELDS = ("_mmap", "filename", "offset", "mode")
 # The attributes of the object that stands between a sliding window and its array.
 _STRIDE_TRICK = {"__array_interface__", "base"}
-# Up to this many bytes, an array travels whole for the sake of any view of it.
-_SMALL_BASE = 1 << 24
+# A payload takes so many bytes of arrays for the sake of small views of them.
+_ALLOWANCE = 1 << 24
 
 
 def _array(array: Any, converter: Converter) -> Reduction:
@@ -78,8 +78,14 @@ def _view_of_tensor(array: Any, tensor: Any, converter: Converter) -> Reduction:
 
 
 def _is_worth_sending(address: int, size: int, view: Any, converter: Converter) -> bool:
-    """False for a small view of a large array or storage, unless that has been sent already."""
-    return size <= max(_SMALL_BASE, 2 * view.nbytes) or ("memory", address, size) in converter.attachments
+    """False for a small view of an array or storage, once the allowance is used up, unless that has been sent."""
+    if size <= 2 * view.nbytes or ("memory", address, size) in converter.attachments:
+        return True
+    allowed, left = converter.once(_is_worth_sending, lambda: (set(), [_ALLOWANCE]))
+    if address not in allowed and size <= left[0]:
+        allowed.add(address)
+        left[0] -= size
+    return address in allowed
 
 
 def _bytes_of(storage: Any) -> Any:

@@ -22,6 +22,7 @@ import wrapt
 from spawnsafe._platform import system
 from spawnsafe._project.modules import when_imported
 from spawnsafe._project.origin import is_project
+from spawnsafe._upstream.python_internals import path_accessors
 
 
 class _Replacement(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, unused-ignore]
@@ -42,6 +43,7 @@ class _Replacement(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, u
 
 _importing_thread: int | None = None
 _made_here: set[Path] = set()
+_not_removed: set[Path] = set()
 _diverted: list[tuple[IO[Any], Path]] = []
 
 
@@ -63,6 +65,7 @@ def sparing_files() -> Iterator[None]:
     for place, replacement in _REPLACEMENTS.items():
         replace(place, replacement)
     when_imported(["torch"], lambda name: replace((sys.modules[name], "save"), _skip_for_second))
+    when_imported(["sqlite3"], lambda name: replace((sys.modules[name], "connect"), _connect))
     try:
         yield
     finally:
@@ -113,6 +116,18 @@ def _skip_for_parents(stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         stock(path, *args, **kwargs)
 
 
+def _remove(stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    if not kwargs.get("dir_fd") and _is_parents(path):
+        _not_removed.add(Path(path).absolute())
+    _skip_for_parents(stock, path, *args, **kwargs)
+
+
+def _connect(stock: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_parents(database) and any(map(Path(database).absolute().is_relative_to, _not_removed)):
+        raise RuntimeError(f"importing the script again would rebuild {database}; move that under the main guard")
+    return stock(database, *args, **kwargs)
+
+
 def _rename(stock: Any, src: Any, dst: Any, **kwargs: Any) -> None:
     if _is_parents(src) or not (_is_parents(dst) and os.path.isfile(dst) and _project_is_calling()):
         _skip_for_parents(stock, src, dst, **kwargs)
@@ -137,13 +152,14 @@ def _project_is_calling() -> bool:
     return is_project(next(each for each in callers if str(each.get("__name__")).partition(".")[0] not in between))
 
 
-_REPLACEMENTS: dict[tuple[Any, str], Callable[..., Any]] = {
-    (builtins, "open"): _open,
-    (io, "open"): _open,
+_OF_PATHS = {"mkdir": _skip_for_parents, "rename": _rename, "replace": _rename, "unlink": _remove, "rmdir": _remove}
+_REPLACEMENTS: dict[tuple[Any, str], Any] = {
+    **{(owner, "open"): _open for owner in (builtins, io, *path_accessors())},
+    **{(owner, name): each for owner in (os, *path_accessors()) for name, each in _OF_PATHS.items()},
     (os, "open"): _open_descriptor,
-    **{(os, name): _skip_for_parents for name in ("mkdir", "remove", "unlink", "rmdir")},
-    **{(os, name): _rename for name in ("rename", "replace")},
-    **{(os, name): _skip_for_second for name in ("link", "symlink")},
+    (os, "remove"): _remove,
+    (os, "link"): _skip_for_second,
+    (os, "symlink"): _skip_for_second,
     (os, "system"): _skip_command,
-    (shutil, "rmtree"): _skip_for_parents,
+    (shutil, "rmtree"): _remove,
 }

@@ -28,11 +28,14 @@ def checksums(root: Any, thorough: bool = False) -> frozenset[int]:
     """Return a checksum for each simple value inside an object, with its path. A large object is only sampled."""
     found: set[int] = set()
     pending, seen = collections.deque([("", root, 0)]), set[int]()
+    room = _MOST_COMPARED_BYTES
     while pending and len(found) < _MOST_LEAVES:
         path, value, depth = pending.popleft()
         with contextlib.suppress(Exception):
             leaves, inner = _contents(value)
-            leaves += _further_contents(value) if thorough else []
+            if thorough:
+                leaves += _further_contents(value, room)
+                room -= value.nbytes if _is_array(value) else 0
             found.update(zlib.crc32(f"{path}:{leaf}".encode(errors="replace")) for leaf in leaves)
             if inner and depth < _MOST_DEPTH and id(value) not in seen and len(pending) < _MOST_LEAVES:
                 seen.add(id(value))
@@ -64,7 +67,7 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
     if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
         # Its values may be random or on a device, so count the changes in place. A rank adds its own.
         return [value.shape, value.dtype, *range(min(value._version, _MOST_ITEMS) + 1)], []
-    if issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    if _is_array(value):
         return [value.shape, b"" if value.dtype.hasobject else value.flat[:_MOST_ITEMS].tobytes()], []
     if issubclass(cls, types.ModuleType | logging.Logger):
         return [cls.__qualname__], []
@@ -90,14 +93,18 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
     return [cls.__qualname__], inner
 
 
-def _further_contents(value: Any) -> list[object]:
+def _is_array(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def _further_contents(value: Any, room: int) -> list[object]:
     """Return what a sample of the first items would miss: all of an array or of plain data, and a tensor's values."""
     cls = type(value)
     if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
         has_values = value.is_cpu and value.layout is sys.modules["torch"].strided and not value.is_nested
         return [zlib.crc32(storage_memory(value.untyped_storage())[:_MOST_BYTES])] if has_values else []
-    if issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ())) and not value.dtype.hasobject:
-        compared = value if value.nbytes <= _MOST_COMPARED_BYTES else value.flat[:: value.size // _MOST_ITEMS + 1]
+    if _is_array(value) and not value.dtype.hasobject:
+        compared = value if value.nbytes <= room else value.flat[:: value.size // _MOST_ITEMS + 1]
         return [xxhash.xxh3_64_intdigest(compared.tobytes())]
     if cls in (list, tuple, dict) and _MOST_ITEMS < len(value) <= _MOST_COMPARED_ITEMS:
         items = [*value, *value.values()] if cls is dict else value

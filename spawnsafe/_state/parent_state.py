@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,8 +47,7 @@ class ParentState:
         project, libraries = Project(start.packages), libraries_beside(start.packages)
         self._edited = sources.keep(project)
         patches, handlers = libraries.patches(project), own_signal_handlers(project)
-        # The project may have put a stream of its own in place, such as one that copies to a log file.
-        streams = {name: each for name in ("stdout", "stderr") if project.owns(type(each := getattr(sys, name)))}
+        streams = _own_streams(project)
         roots = [packer.root, *(patch.value for patch in patches), *handlers.values(), *streams.values()]
         usage = Usage(project, packer.receiver.script, roots, runs_anything)
         self._captured = captured = Captured(project, libraries, patches, usage)
@@ -112,6 +112,15 @@ class ParentState:
 def own_signal_handlers(project: Project) -> dict[int, Any]:
     installed = signal_handlers.installed().items()
     return {number: each for number, each in installed if project.owns(each) or project.owns(type(each))}
+
+
+def _own_streams(project: Project) -> dict[str, Any]:
+    """Return what the project has put in place of the standard streams, such as a copier to a log file.
+
+    One that derives from `io`'s classes would be pickled as the standard stream itself.
+    """
+    streams = {"stdout": sys.stdout, "stderr": sys.stderr}.items()
+    return {name: each for name, each in streams if project.owns(type(each)) and not isinstance(each, io.IOBase)}
 
 
 def _reset_stream(name: str, type_name: str) -> None:

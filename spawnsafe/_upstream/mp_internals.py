@@ -102,8 +102,10 @@ def executor_queue(process: Any) -> Any:
 def start_all_executor_workers() -> None:
     """Have the executor for which this thread is starting a worker start the others at once, as it would for fork."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_spawn_process":
-            frame.f_locals["self"]._safe_to_dynamically_spawn_children = False
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("concurrent.futures.process", "_spawn_process"):
+            executor = frame.f_locals["self"]
+            # Fork can't replace workers, and an executor that does relies on starting them later.
+            executor._safe_to_dynamically_spawn_children = bool(getattr(executor, "_max_tasks_per_child", None))
 
 
 def executor_queue_type() -> type:

@@ -10,7 +10,6 @@ import dis
 import functools
 import gc
 import io
-import logging
 import pickle
 import sys
 import threading
@@ -287,8 +286,17 @@ def nested_code(code: types.CodeType) -> list[types.CodeType]:
     return [const for const in code.co_consts if type(const) is types.CodeType]
 
 
-def log_handlers() -> list[logging.Handler]:
+def path_accessors() -> list[Any]:
+    """Return the object in which Python 3.10's pathlib keeps `open` and the functions of `os`, if there is one."""
+    import pathlib
+
+    return [vars(pathlib)["_normal_accessor"]] if sys.version_info < (3, 11) else []
+
+
+def log_handlers() -> list[Any]:
     """Return every live handler, whether or not a logger has it."""
+    import logging
+
     return list(filter(None, [reference() for reference in list(vars(logging)["_handlerList"])]))
 
 

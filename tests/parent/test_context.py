@@ -361,3 +361,20 @@ def test_a_script_whose_second_run_raises_goes_by_value(programs):
                 assert pool.map(lambda n: n + 1, [1, 2]) == [2, 3]
     """
     assert not programs.script(source, env={"SPAWNSAFE": "1"}).err
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="max_tasks_per_child is new in Python 3.11")
+def test_an_executor_replaces_its_workers():
+    with ProcessPoolExecutor(1, spawnsafe.get_context(), max_tasks_per_child=2) as executor:
+        assert len({executor.submit(os.getpid).result(60) for _ in range(3)}) == 2
+
+
+def test_small_views_bring_only_so_much_of_their_arrays():
+    def sizes(views, results):
+        results.put([view.nbytes if view.base is None else view.base.nbytes for view in views])
+
+    context, images = spawnsafe.get_context(), [np.zeros(1 << 23, "u1") for _ in range(4)]
+    process = context.Process(target=sizes, args=([image[:64] for image in images], results := context.Queue()))
+    process.start()
+    assert results.get(timeout=60) == [1 << 23, 1 << 23, 64, 64]
+    process.join()

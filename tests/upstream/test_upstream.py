@@ -174,6 +174,14 @@ def test_an_executor_starts_all_its_workers_and_the_script_is_set(programs):
     """)
 
 
+def test_pathlib_calls_what_can_be_replaced(monkeypatch, tmp_path):
+    removed = []
+    for owner in (os, *python_internals.path_accessors()):
+        monkeypatch.setattr(owner, "rmdir", removed.append)
+    tmp_path.rmdir()
+    assert removed == [tmp_path]
+
+
 def test_log_handlers():
     handler = logging.NullHandler()
     assert handler in python_internals.log_handlers()
