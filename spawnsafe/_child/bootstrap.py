@@ -16,8 +16,7 @@ from spawnsafe._child.failure import MissingGlobalError
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig
 from spawnsafe._project.modules import when_imported
-from spawnsafe._project.repeated_import import sparing_files
-from spawnsafe._project.sources import KeptFinder
+from spawnsafe._project.sources import KeptFinder, sparing_files
 from spawnsafe._received import received
 from spawnsafe._upstream import mp_internals
 

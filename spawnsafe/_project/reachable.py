@@ -105,9 +105,9 @@ class ReachableCode:
         if not self.mentioned.isdisjoint(_FINDS_MODULES) or self.mentioned >= {"sys", "modules"}:
             modules = (module for name, module in sys.modules.copy().items() if name not in MAIN_NAMES)
             self.add(*(module for module in modules if self._is_project(namespace_of(module))))
-            if "__name__" in self.mentioned:
-                script = mp_internals.script_globals()
-                self._module_objects[id(script)] = script
+            for function in self.functions:
+                if {"modules", "__name__"} <= set(function.__code__.co_names):
+                    self._module_objects[id(function.__globals__)] = function.__globals__
 
     def _read_all(self, namespace: dict[str, Any], names: set[str]) -> None:
         for name in sorted(names):

@@ -21,7 +21,6 @@ from spawnsafe._platform import system
 from spawnsafe._project import main_guard
 from spawnsafe._project.functions import functions_of_module
 from spawnsafe._project.modules import Project
-from spawnsafe._project.repeated_import import sparing_files
 from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import nested_code
 
@@ -149,6 +148,13 @@ class KeptFinder:
         exec(getattr(spec.loader, _CODE), vars(script))
         mp_internals.set_script(script)
         return True
+
+
+def sparing_files() -> contextlib.AbstractContextManager[None]:
+    """Return the block in which a child runs kept code. Only such a child needs that module, or wrapt."""
+    from spawnsafe._project import repeated_import
+
+    return repeated_import.sparing_files()
 
 
 class _KeptLoader(SourceFileLoader):

@@ -19,6 +19,7 @@ _OURS = (
     "spawnsafe._parent.multiprocessing_patches",
     "spawnsafe._parent.workers",
     "spawnsafe._pickling.messages",
+    "spawnsafe._project.repeated_import",
     "spawnsafe._state.manifest",
     "spawnsafe._state.parent_state",
     "multiprocessing.queues",

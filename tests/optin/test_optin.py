@@ -246,10 +246,11 @@ def test_the_workers_switch_moves_only_loaders_without_a_context(programs):
         import multiprocessing, threading, spawnsafe
         from torch.utils.data import DataLoader
 
-        threading.only_in_a_fork = True if __name__ == "__main__" else None
+        threading._only_in_a_fork = True if __name__ == "__main__" else None
 
         def is_forked(**options):
-            return next(iter(DataLoader([0], num_workers=1, collate_fn=lambda _: threading.only_in_a_fork, **options)))
+            (mark,) = DataLoader([0], num_workers=1, collate_fn=lambda _: threading._only_in_a_fork, **options)
+            return mark
 
         if __name__ == "__main__":
             assert not is_forked() and DataLoader([0]).multiprocessing_context is None

@@ -129,7 +129,7 @@ def test_an_interrupt_of_the_parent_alone_reaches_the_rank(tmp_path):
             time.sleep(1.5)  # longer than a rank that does not react is given
             (tmp_path / "saved").touch()
 
-    launch = spawnsafe.spawn(work, join=False)._supervisor
+    launch = spawnsafe.spawn(work, join=False)._launch
     wait_until((tmp_path / "running").exists)
     launch.abort(interrupted=True)
     assert (tmp_path / "saved").exists()

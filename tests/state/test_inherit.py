@@ -182,7 +182,8 @@ def test_an_installed_package_is_inherited_through_its_plug_in_or_by_name(progra
             print(gauge.LEVEL, dial.LEVEL, untouched.LEVEL)
 
         if __name__ == "__main__":
-            gauge.LEVEL = dial.LEVEL = untouched.LEVEL = 5
+            for module in (gauge, dial, untouched):  # what the script assigns by name is always sent
+                vars(module)["LEVEL"] = 5
             process = multiprocessing.get_context("spawn").Process(target=show)
             process.start()
             process.join()

@@ -17,7 +17,7 @@ def test_a_module_that_only_a_library_imports_in_the_worker(programs):
 
         class Settings(list):
             def __getitem__(self, index):
-                module = pydoc.locate(self.module)
+                module = self.find(self.module)
                 return repr(vars(module)[NAMES[index]]), module.CONFIG is CONFIG
 
         if __name__ == "__main__":
@@ -27,7 +27,7 @@ def test_a_module_that_only_a_library_imports_in_the_worker(programs):
             late.LAYER, late.SCALE = torch.nn.ReLU(), lambda y: 0
             late.MEAN.add_(1)
             dataset = Settings(NAMES)
-            dataset.module = "late"
+            dataset.find, dataset.module = pydoc.locate, "late"
             context = spawnsafe.get_context()
             loader = torch.utils.data.DataLoader(dataset, None, num_workers=1, multiprocessing_context=context)
             texts, are_same = zip(*loader)

@@ -12,6 +12,7 @@ def test_settings_without_a_getter():
         return *flags, settings_internals.print_options()["precision"], settings_internals.default_device()
 
     def change():
+        torch.distributions.Distribution.set_default_validate_args(True)  # importing the compiler turns it off
         before = read()
         torch.backends.nnpack.set_flags(False), torch.distributions.Distribution.set_default_validate_args(False)
         torch.set_printoptions(**settings_internals.print_options() | {"precision": 2})

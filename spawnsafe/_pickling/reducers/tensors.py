@@ -46,6 +46,11 @@ def _read_only(buffer: Any) -> memoryview:
     return memoryview(buffer).toreadonly()
 
 
+def _buffer_of(storage: Any) -> pickle.PickleBuffer:
+    # Python can crash when it collects a memoryview together with a buffer of it.
+    return pickle.PickleBuffer(torch_internals.storage_memory(storage).obj)
+
+
 def _attach(buffer: pickle.PickleBuffer, converter: Converter) -> Call:
     # Under fork, arrays and tensors over the same memory see each other's writes.
     is_by_address = converter.start.has_parents_state and buffer.raw().nbytes
@@ -95,7 +100,7 @@ def _shared_by_others(storage: Any, converter: Converter) -> Call | None:
     if memory is None and storage.filename and converter.start.has_parents_state:  # only Linux finds its map
         raise Unsendable("shared-memory")
     converter.note("mapped", storage)
-    return memory or _attach(pickle.PickleBuffer(torch_internals.storage_memory(storage)), converter)
+    return memory or _attach(_buffer_of(storage), converter)
 
 
 def _is_from_file(storage: Any, converter: Converter) -> bool:
@@ -131,8 +136,7 @@ def private_copy(storage: Any, converter: Converter) -> Reduction:
     """Send a copy of a storage, which stays where it is."""
 
     def make() -> Call:
-        memory = pickle.PickleBuffer(torch_internals.storage_memory(storage.cpu()))
-        return Call(_private_storage, _attach(memory, converter), str(storage.device))
+        return Call(_private_storage, _attach(_buffer_of(storage.cpu()), converter), str(storage.device))
 
     return _rebuild.last, (converter.once((private_copy, torch_internals.storage_identity(storage)), make),)
 
