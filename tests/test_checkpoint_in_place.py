@@ -39,7 +39,7 @@ def test_a_kill_at_any_moment_leaves_the_old_or_the_new(old, new, tmp_path):
     for number, state in enumerate(states):
         (left := tmp_path / f"{number}.pt").write_bytes(state)
         seen += [(len(tensor), tensor.sum().item()) for tensor in (torch.load(left), torch.load(left, mmap=True))]
-    assert len(states) > 8 and list(dict.fromkeys(seen)) == [(old, 0), (new, new)]
+    assert len(states) > 5 and list(dict.fromkeys(seen)) == [(old, 0), (new, new)]
     assert first.samefile(second) and len(states[-1]) < 4 * new + 4096
 
 

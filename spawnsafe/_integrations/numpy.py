@@ -41,7 +41,7 @@ def _array(array: Any, converter: Converter) -> Reduction:
     if converter.start.has_parents_state and (shared := _share(array, converter)):
         converter.note("mapped", array)
         return shared
-    if type(memory) is getattr(sys.modules.get("torch"), "Tensor", None):
+    if converter.start.has_parents_state and type(memory) is getattr(sys.modules.get("torch"), "Tensor", None):
         return _view_of_tensor(array, memory, converter)
     if not isinstance(memory, mmap.mmap) or not (type(array) is numpy.ndarray or isinstance(array, numpy.memmap)):
         return NotImplemented
@@ -70,9 +70,9 @@ def _view_of_array(array: Any, base: Any, converter: Converter) -> Reduction:
 def _view_of_tensor(array: Any, tensor: Any, converter: Converter) -> Reduction:
     storage = tensor.untyped_storage()
     # Sharing a storage would move it away from under the parent's array.
-    if converter.start.shares_arguments or type(array) is not numpy.ndarray:
+    if (converter.start.shares_arguments and not storage.is_shared()) or type(array) is not numpy.ndarray:
         return NotImplemented
-    if not _is_worth_sending(storage.data_ptr(), storage.nbytes(), array, converter):
+    if not (storage.is_shared() or _is_worth_sending(storage.data_ptr(), storage.nbytes(), array, converter)):
         return NotImplemented
     return _view, (numpy.ndarray, Call(_bytes_of, storage), array.ctypes.data - storage.data_ptr(), *_layout(array))
 

@@ -48,10 +48,15 @@ def gradient_hooks(tensor: Any) -> dict[str, Any]:
     }
 
 
-def blank_optimizer(cls: type) -> Any:
-    """Return an empty optimizer whose class's `step` runs hooks, as it does once one has been made."""
+def runs_step_hooks(optimizer: Any) -> bool:
+    """Return whether torch has wrapped the class's `step`, as `Optimizer.__init__` does."""
+    return hasattr(type(optimizer).step, "hooked")
+
+
+def blank_optimizer(cls: type, runs_hooks: bool) -> Any:
     optimizer: Any = object.__new__(cls)
-    optimizer._patch_step_function()
+    if runs_hooks:
+        optimizer._patch_step_function()
     return optimizer
 
 

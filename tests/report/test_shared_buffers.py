@@ -76,6 +76,7 @@ def test_every_view_of_every_shared_buffer_stays_shared(block):
     assert anonymous[60] == 9 and np.fromfile("named", np.uint8)[5000] == np.fromfile("tensor", np.uint8)[0] == 7
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="the collector does not list the storages of torch 2.4")
 def test_where_the_system_lists_no_maps_the_owners_are_found(block, monkeypatch):
     monkeypatch.setattr(open_files, "IS_COMPLETE", False)
     views = [view for memory in portable_buffers(block) for view in views_of(memory)]

@@ -143,7 +143,8 @@ def test_hooks_and_collate_functions():
     assert settings_internals.global_hooks() == tables
     handle.remove()
     own = type("Own", (torch.optim.Optimizer,), {"step": lambda self: None})
-    assert type(torch_internals.blank_optimizer(own)) is own and own.step.hooked
+    assert not torch_internals.runs_step_hooks(torch_internals.blank_optimizer(own, False))
+    assert torch_internals.runs_step_hooks(torch_internals.blank_optimizer(own, True))
     assert settings_internals.collate_map()[int]([1, 2]).tolist() == [1, 2]
 
 

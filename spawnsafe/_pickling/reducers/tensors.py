@@ -15,7 +15,7 @@ from spawnsafe._base.inspection import is_storage, pickles_itself
 from spawnsafe._pickling import mapped_memory
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
-from spawnsafe._platform.open_files import address_of
+from spawnsafe._platform import open_files
 from spawnsafe._upstream import device_internals, mp_internals, torch_internals
 
 # From this size an array travels beside the stream, so that ranks can map it and need not copy it.
@@ -54,7 +54,7 @@ def _buffer_of(storage: Any) -> pickle.PickleBuffer:
 def _attach(buffer: pickle.PickleBuffer, converter: Converter) -> Call:
     # Under fork, arrays and tensors over the same memory see each other's writes.
     is_by_address = converter.start.has_parents_state and buffer.raw().nbytes
-    key = ("memory", address_of(buffer.raw()), buffer.raw().nbytes) if is_by_address else id(buffer)
+    key = ("memory", open_files.address_of(buffer.raw()), buffer.raw().nbytes) if is_by_address else id(buffer)
     function, args = converter.attach(key, buffer)
     return Call(function, *args)
 
@@ -97,7 +97,8 @@ def _shared_by_others(storage: Any, converter: Converter) -> Call | None:
     memory = mapped_memory.shared_buffer(storage.data_ptr(), storage.nbytes(), converter)
     if not is_from_file:
         return memory
-    if memory is None and storage.filename and converter.start.has_parents_state:  # only Linux finds its map
+    # Only Linux finds its map, and so can tell that it is private.
+    if memory is None and storage.filename and converter.start.has_parents_state and not open_files.IS_COMPLETE:
         raise Unsendable("shared-memory")
     converter.note("mapped", storage)
     return memory or _attach(_buffer_of(storage), converter)

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.inspection import fields, pickles_itself
+from spawnsafe._base.inspection import definer, fields, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
 from spawnsafe._upstream import torch_internals
 
@@ -76,7 +76,8 @@ def _optimizer(optimizer: Any, converter: Converter) -> Reduction:
     """Send all of an optimizer. Its `__getstate__` drops hooks, a scheduler's patch and a subclass's attributes."""
     if not converter.start.has_parents_state or not converter.destination.is_child:
         return converter.ask(optimizer)
-    return then(torch_internals.blank_optimizer, (type(optimizer),), _rebuild.set_fields, fields(optimizer))
+    arguments = type(optimizer), torch_internals.runs_step_hooks(optimizer)
+    return then(torch_internals.blank_optimizer, arguments, _rebuild.set_fields, fields(optimizer))
 
 
 def for_class(cls: type) -> Conversion | None:
@@ -92,7 +93,7 @@ def for_class(cls: type) -> Conversion | None:
         return _script_method
     if torch_internals.is_data_pipe_wrapper(cls):
         return _data_pipe_wrapper
-    is_optimizer = issubclass(cls, torch.optim.Optimizer)
+    is_optimizer = issubclass(cls, torch.optim.Optimizer) and not definer(cls, "__getattr__")  # or it is a wrapper
     if is_optimizer and not pickles_itself(cls, torch.optim.Optimizer, ("__reduce_ex__", "__reduce__", "__getstate__")):
         return _optimizer
     if getattr(vars(cls).get("__getstate__"), "__module__", None) == torch.nn.utils.parametrize.__name__:

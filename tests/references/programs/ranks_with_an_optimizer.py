@@ -10,6 +10,14 @@ class Clipped(torch.optim.SGD):
     limit = 9.0
 
 
+class Forwarding(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
 def main():
     parser, calls = argparse.ArgumentParser(), []
     parser.add_argument("--rate", default=argparse.SUPPRESS)
@@ -21,7 +29,7 @@ def main():
     optimizer.limit = 2.0
     optimizer.register_step_pre_hook(lambda own, *_: calls.append(own.limit))
     register_optimizer_step_post_hook(lambda *_: calls.append("any"))
-    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    schedule, wrapper = torch.optim.lr_scheduler.StepLR(optimizer, 1), Forwarding(optimizer)
 
     def train(rank):
         warnings.simplefilter("error", UserWarning)
@@ -32,7 +40,7 @@ def main():
         optimizer.step()
         schedule.step()
         search.step(lambda: 0.0)
-        tools.report(rank, weight.grad.item(), calls, parser.parse_args([]))
+        tools.report(rank, weight.grad.item(), calls, parser.parse_args([]), wrapper.limit)
 
     tools.launch(train)
 
