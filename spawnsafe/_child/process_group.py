@@ -47,6 +47,9 @@ def join(group: GroupConfig, rank: int, nprocs: int, store_path: str) -> None:
 
     rendezvous_internals.replace_tcp_store(group.port, unused_keys)
     dist.init_process_group(group.backend, f"tcp://{ADDRESS}:{group.port}", rank=rank, world_size=nprocs)
+    # gloo fails in a rank that is still connecting when a quick peer leaves.
+    store.set(f"joined/{rank}", "")
+    store.wait([f"joined/{peer}" for peer in range(nprocs)])
 
 
 def leave() -> None:

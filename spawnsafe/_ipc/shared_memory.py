@@ -66,7 +66,7 @@ class _Blocks:
             sizes = [storage.nbytes() + -storage.nbytes() % limits.ALIGNMENT for storage in storages]
             if storages and (block is None or self._used + sum(sizes) > block.nbytes()):
                 block = _new_block(max(sum(sizes), self._least))
-                self._latest, self._used = weakref.ref(block), 0
+                self._latest, self._used = torch_internals.weak_storage(block), 0
             for storage, size in zip(storages, sizes, strict=True):
                 _move(storage, block[self._used : self._used + storage.nbytes()], block, self._used)
                 _mark_part(storage, block, self._used)

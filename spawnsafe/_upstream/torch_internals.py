@@ -9,6 +9,7 @@ import importlib
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -126,6 +127,12 @@ def storage_in_file(fd: int, size: int) -> Any:
     storage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)
     os.set_inheritable(storage_descriptor(storage), False)
     return storage
+
+
+def weak_storage(storage: Any) -> Callable[[], Any]:
+    """Return a weak reference. In torch 2.9 a plain one can give a storage whose memory has been released."""
+    plain, native = weakref.ref(storage), torch.multiprocessing.reductions.StorageWeakRef(storage)
+    return lambda: None if native.expired() else plain()
 
 
 def storage_descriptor(storage: Any) -> int:

@@ -183,6 +183,13 @@ def test_pathlib_calls_what_can_be_replaced(monkeypatch, tmp_path):
     assert removed == [tmp_path]
 
 
+def test_a_weak_storage_ends_with_its_memory():
+    reference = torch_internals.weak_storage(storage := torch.UntypedStorage(8))
+    assert reference() is storage
+    del storage
+    assert reference() is None
+
+
 def test_log_handlers():
     handler = logging.NullHandler()
     assert handler in python_internals.log_handlers()
