@@ -13,7 +13,7 @@ from spawnsafe._platform import running_child
 from spawnsafe._project.modules import Project
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
-from spawnsafe._state import fields
+from spawnsafe._state import fields, fork_hooks
 from spawnsafe._state.discovery import state_of_module
 from spawnsafe._upstream import mp_internals
 
@@ -46,6 +46,7 @@ def take(address: Any) -> None:
         before_import, payload = running_child.receive_object(link)
     before_import()
     warn(Report(warnings=findings.left_out(payload.open().load()[1])))
+    fork_hooks.run()
     for place, value in [*holders, *changed.values()]:
         fields.put(*place, value)
     for value, items in lists:

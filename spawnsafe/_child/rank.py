@@ -18,6 +18,7 @@ from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, Job, RankConfig, St
 from spawnsafe._ipc.status_dir import StatusDir
 from spawnsafe._platform import system
 from spawnsafe._report import errors
+from spawnsafe._state import fork_hooks
 
 # Kept open, and closed for the report of a rank that has used up all the others.
 _SPARE_DESCRIPTORS = 4
@@ -76,6 +77,7 @@ class Rank:
         """Call `fn`, and leave its result for the parent."""
         fn, args, kwargs = self.job
         stack_file.write_on_interrupt()  # again, since the start has replaced the handler of SIGINT
+        fork_hooks.run()
         if group := self.config.group:
             process_group.join(group, rank, self.config.nprocs, self.status.writable_path(Status.STORE, 0))
         try:

@@ -17,6 +17,7 @@ from spawnsafe._ipc.protocol import ChildConfig
 from spawnsafe._platform import running_child, system
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
+from spawnsafe._state import fork_hooks
 from spawnsafe._upstream import mp_internals
 
 # Among a process's settings, this says that its workers start warm unless they are told otherwise.
@@ -78,22 +79,30 @@ def personalize(process: Any, identity: dict[str, Any], arguments: dict[int, Any
     """Turn the Process that all workers of a DataLoader have loaded into this worker's own."""
     vars(process).update(identity)
     mp_internals.replace_arguments(process, arguments)
-    return process
+    # Not any earlier, because a hook may ask for `current_process()`.
+    return _begin_with(process, fork_hooks.run) if fork_hooks.pending else process
 
 
 def end_with_parent(process: Any) -> Any:
     """Make the Process end when its parent does. A worker that waits on a queue would otherwise wait for ever."""
-    vars(process)["run"] = functools.partial(_run_watched, process, process.run)
+    return _begin_with(process, functools.partial(_start_watching, process))
+
+
+def _begin_with(process: Any, first: Callable[[], None]) -> Any:
+    def run(rest: Callable[[], None]) -> None:
+        vars(process).pop("run", None)
+        first()
+        rest()
+
+    vars(process)["run"] = functools.partial(run, process.run)
     return process
 
 
-def _run_watched(process: Any, run: Any) -> None:
-    del vars(process)["run"]
+def _start_watching(process: Any) -> None:
     settings = mp_internals.process_settings(process)
     remove_folder = functools.partial(_remove_own_folder, settings, settings.get("tempdir"))
     atexit.register(remove_folder)
     threading.Thread(target=_watch_parent, args=[remove_folder], name="spawnsafe-parent-watch", daemon=True).start()
-    run()
 
 
 def _watch_parent(before_exit: Callable[[], None]) -> None:

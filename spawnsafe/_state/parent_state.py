@@ -16,7 +16,7 @@ from spawnsafe._platform import signal_handlers
 from spawnsafe._project import sources
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import is_registered_by_value
-from spawnsafe._state import distributed, logs, providers, random_streams, settings
+from spawnsafe._state import distributed, fork_hooks, logs, providers, random_streams, settings
 from spawnsafe._state.discovery import Step
 from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._state.usage import Usage
@@ -30,10 +30,12 @@ class BeforeImport:
     code: Any  # a KeptSources, which loads as a KeptFinder
     log_files: tuple[str, ...]
     group: distributed.GroupStandIn | None
+    packages: frozenset[str]
 
     def __call__(self) -> sources.KeptFinder:
         sys.meta_path.insert(0, self.code)
         logs.keep_files(self.log_files)
+        fork_hooks.drop_while_loading(self.packages)
         if self.group is not None:
             distributed.install(self.group)
         return self.code
@@ -47,8 +49,8 @@ class ParentState:
         project, libraries = Project(start.packages), libraries_beside(start.packages)
         self._edited = sources.keep(project)
         patches, handlers = libraries.patches(project), own_signal_handlers(project)
-        streams = _own_streams(project)
-        roots = [packer.root, *(patch.value for patch in patches), *handlers.values(), *streams.values()]
+        streams, hooks = _own_streams(project), fork_hooks.of_project(project)
+        roots = [packer.root, *(patch.value for patch in patches), *handlers.values(), *streams.values(), *hooks]
         usage = Usage(project, packer.receiver.script, roots, runs_anything)
         self._captured = captured = Captured(project, libraries, patches, usage)
         python = {"inherit": Call(pass_on, Inherit(True, start.packages)), **settings.capture_python()}
@@ -67,12 +69,14 @@ class ParentState:
         if start.for_ranks:
             last["logging.basicConfig"] = Call(logs.replace_handlers_on_basic_config)
         captured.last += _steps(last)
+        captured.last += [Step(Call(fork_hooks.add, hook), "<a hook for a fork>", hook.function) for hook in hooks]
 
     def before_import(self, is_trial: bool) -> Callable[[], Any]:
         for stream, path in () if is_trial else self._log_files:
             logs.append_from_now_on(stream, path)
         group = None if self._for_ranks else distributed.default_group()
-        return BeforeImport(sources.KeptSources.of(self._captured.project), tuple(logs.files()), group)
+        project = self._captured.project
+        return BeforeImport(sources.KeptSources.of(project), tuple(logs.files()), group, project.packages)
 
     def write(self, packer: Packer, writer: Writer) -> None:
         self._code_of_root = StateWriter(self._captured, packer, writer).write()

@@ -12,7 +12,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from multiprocessing import context, current_process, reduction, resource_sharer, resource_tracker, spawn
+from multiprocessing import context, current_process, reduction, resource_sharer, resource_tracker, spawn, util
 from typing import Any
 
 from spawnsafe._upstream.python_internals import gc_unfrozen, thread_target
@@ -155,6 +155,11 @@ def run_as_spawned_child(load_process: Callable[[], Any], parent_sentinel: int) 
     with bootstrapping():
         process = load_process()
     return process._bootstrap(parent_sentinel)
+
+
+def after_fork_hooks() -> list[tuple[Any, Callable[[Any], object]]]:
+    """Return the live objects and the functions that `util.register_after_fork` was given, in their order."""
+    return [(obj, function) for (_, _, function), obj in util._afterfork_registry.copy().items()]  # type: ignore[attr-defined]
 
 
 def use_tracker(descriptor: int) -> None:

@@ -10,6 +10,7 @@ import dis
 import functools
 import gc
 import io
+import os
 import pickle
 import sys
 import threading
@@ -50,6 +51,20 @@ def gc_unfrozen() -> Iterator[None]:
     finally:
         if was_frozen:
             gc.freeze()
+
+
+def fork_hook_lists() -> dict[str, list[Callable[[], object]]]:
+    """Return the interpreter's own list for each keyword of `os.register_at_fork`. Only the collector knows of them."""
+    if not hasattr(os, "register_at_fork"):
+        return {}
+    marks = {when: functools.partial(int) for when in ("before", "after_in_parent", "after_in_child")}
+    os.register_at_fork(**marks)
+    with gc_unfrozen():
+        lists = [each for each in gc.get_referrers(*marks.values()) if type(each) is list]
+    found = {when: each for when, mark in marks.items() for each in lists if mark in each}
+    for when, hooks in found.items():
+        hooks.remove(marks[when])
+    return found
 
 
 def ctypes_data_type() -> type:

@@ -2,6 +2,9 @@
 
 import gc
 import logging
+import os
+
+import pytest
 
 from spawnsafe._upstream import python_internals
 
@@ -19,6 +22,16 @@ def test_the_globals_that_code_uses():
     (code,) = python_internals.nested_code(compile(source, "", "exec"))
     expected = python_internals.GlobalUses(("later", "in_class", "nested"), {"first", "later"}, {"first"})
     assert python_internals.global_uses(code) == expected
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("when", ["before", "after_in_parent", "after_in_child"])
+def test_fork_hook_lists(when):
+    hooks = python_internals.fork_hook_lists()[when]
+    before = hooks.copy()
+    os.register_at_fork(**{when: int})
+    assert hooks.pop() is int
+    assert python_internals.fork_hook_lists()[when] == before
 
 
 def test_closure_cells():

@@ -7,7 +7,7 @@ import multiprocessing
 import multiprocessing.pool
 import os
 import pickle
-from multiprocessing import resource_sharer, sharedctypes
+from multiprocessing import resource_sharer, sharedctypes, util
 
 import pytest
 
@@ -173,3 +173,10 @@ def test_the_sharer_serves_one_address_repeatedly():
             assert connection.recv() == os.getpid()
     end()
     resource_sharer.stop()
+
+
+def test_after_fork_hooks():
+    first, second = functools.partial(int), functools.partial(int)
+    util.register_after_fork(first, id)
+    util.register_after_fork(second, repr)
+    assert mp_internals.after_fork_hooks()[-2:] == [(first, id), (second, repr)]
