@@ -73,7 +73,7 @@ class _Server:
         self._late_imports, self._learns = LateImports(), False
         self._own_files = linux.files_and_sockets()
         self._importer = Importer(self._obstacle_after_import)
-        self._has_loaded = False
+        self._has_loaded = self._has_forked = False
         self._own_descriptors: dict[int, str] = {}
         # What loads have left open: descriptors, and the file objects that may have a buffer to write.
         self._descriptors: set[int] = set()
@@ -132,6 +132,9 @@ class _Server:
 
     def _fork(self, request: ForkRequest) -> None:
         """Fork idle children. One that is to be a server returns from here too."""
+        if request.role is Role.RANK and not self._has_forked:  # later, it would copy what children share
+            linux.use_huge_pages()
+        self._has_forked = True
         if middle := os.fork():
             with request.reply, contextlib.suppress(ChildProcessError):  # the program may ignore SIGCHLD
                 os.close(request.tracker.fd)
