@@ -59,4 +59,5 @@ def _set_environment(parents: dict[str, str]) -> None:
     present = dict(os.environ)
     for name in present.keys() - given_variables.keys():
         del os.environ[name]
-    os.environ.update(given_variables.items() - present.items())
+    for name, value in given_variables.items() - present.items():
+        os.environ[name] = value
