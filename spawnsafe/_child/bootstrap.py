@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import spawn
@@ -14,7 +13,7 @@ from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._child import ddp
 from spawnsafe._child.failure import MissingGlobalError
 from spawnsafe._ipc.payload_file import MappedPayload
-from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._ipc.protocol import ChildConfig, ScriptImportError
 from spawnsafe._project.modules import when_imported
 from spawnsafe._project.sources import KeptFinder, sparing_files
 from spawnsafe._received import received
@@ -33,9 +32,7 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot.
     sys.meta_path.insert(0, hook := ImportHook(["torch"], lambda name, module: gc_paused()))
     try:
-        kept = config.inherit() if config.inherit else None
-        with sparing_files() if kept else contextlib.nullcontext():
-            _import_main_script(config.main_script, kept)
+        _import_main_script(config.main_script, config.inherit() if config.inherit else None)
         _confirm(config.names_to_confirm)
         if rank is not None:
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables
@@ -57,12 +54,21 @@ def _confirm(names: Iterable[tuple[str, str]]) -> None:
 
 
 def _import_main_script(how: Mapping[str, str], kept: KeptFinder | None) -> None:
-    if kept and mp_internals.MAIN_FROM_PATH in how and kept.import_script():
-        return
-    if how:
+    if how and kept:
+        _repeat_import(how, kept)
+    elif how:
         spawn.prepare(dict(how))
     elif mp_internals.is_bootstrapping():  # the parent's code comes by value, and takes over the empty `__main__`
         received.empty_main.append(sys.modules["__main__"])
+
+
+def _repeat_import(how: Mapping[str, str], kept: KeptFinder) -> None:
+    try:
+        with sparing_files():
+            if not (mp_internals.MAIN_FROM_PATH in how and kept.import_script()):
+                spawn.prepare(dict(how))
+    except (Exception, SystemExit) as error:
+        raise ScriptImportError("the script's top fails when it runs a second time") from error
 
 
 def allow_breakpoints() -> None:

@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 
-from spawnsafe._ipc.protocol import RankFailure, Stage
+from spawnsafe._ipc.protocol import RankFailure, ScriptImportError, Stage
 from spawnsafe._platform import system
 from spawnsafe._upstream import mp_internals
 
@@ -31,8 +31,8 @@ def describe(error: BaseException, process: int, rank: int, stage: Stage) -> Ran
     if isinstance(error, SystemExit):
         code = system.exit_code_for(error.code) if isinstance(error.code, int) else 1
         return RankFailure(process, rank, when, stage, chosen_code=code)
-    if stage is Stage.START and mp_internals.is_start_during_import(error):
-        stage = Stage.LAUNCH_ON_IMPORT
+    if stage is Stage.START and (isinstance(error, ScriptImportError) or mp_internals.is_start_during_import(error)):
+        stage = Stage.IMPORT
     elif isinstance(error, MissingGlobalError):
         stage = Stage.LOAD
     elif stage is Stage.LOAD and not is_objects_fault(error):

@@ -23,7 +23,7 @@ GROUP_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MAST
 
 
 class ScriptImportError(Exception):
-    """Says that a process which was to fork the workers could not import the script."""
+    """Says that the script's top has failed in a child with fork's start. Under fork it would not have run again."""
 
 
 class Job(NamedTuple):
@@ -111,7 +111,7 @@ class Stage(enum.Enum):
     """What a rank was doing when it failed."""
 
     START = enum.auto()  # importing the script, or anything else that is not an object's fault
-    LAUNCH_ON_IMPORT = enum.auto()  # the import reached a launch, so the script has no guard after all
+    IMPORT = enum.auto()  # the script must go by value: its import has reached a launch, or is a ScriptImportError
     LOAD = enum.auto()
     RUN = enum.auto()
 

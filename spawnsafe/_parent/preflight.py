@@ -59,12 +59,12 @@ class Request:
         """Return what to send instead, if children have failed at a stage at which torch's would have too."""
         if failed is None or not self.can_import_script:
             return None
+        if failed is Stage.IMPORT:
+            failure = packer.start.reason or "importing the script reaches a launch"
+            return dataclasses.replace(self, torch_failure=failure, can_import_script=False)
         if not self.nprocs:  # a worker tells its parent only of an import that was in doubt
             failure = "torch's child would fail while it starts"
             return dataclasses.replace(self, torch_failure=failure) if packer.receiver.doubts() else None
-        if failed is Stage.LAUNCH_ON_IMPORT:
-            failure = "importing the script reaches a launch"
-            return dataclasses.replace(self, torch_failure=failure, can_import_script=False)
         may_help = not packer.start.has_parents_state and self.options.inherit.on is None and not self.to_forks
         failure = "a child with only its own import's state can't load what is sent"
         return dataclasses.replace(self, torch_failure=failure) if failed is Stage.LOAD and may_help else None
@@ -75,7 +75,7 @@ def prepare(request: Request) -> Prepared:
     new_packer = functools.partial(Packer, request.root, reductions=request.reductions)
     if request.to_forks:
         return _pack(new_packer(Destination.FORKED_CHILD, ReceiverImports.with_all_names()), request)
-    options, script = request.options, main_script.current() if request.can_import_script else None
+    options, script = request.options, main_script.current()
     start = Start("", bool(request.nprocs), options.replaces_fork, options.inherit.packages)
     asked_for = _REPLACES_FORK if options.replaces_fork else _INHERIT_IS_ON if options.inherit else ""
     if not (reason := asked_for or request.torch_failure or main_script.why_torch_fails(script)):
@@ -83,7 +83,8 @@ def prepare(request: Request) -> Prepared:
             return _as_torch_would(new_packer(Destination.CHILD, ReceiverImports(script), start=start), request)
         except TorchCannotSend as error:
             reason = str(error)
-    packer = new_packer(Destination.CHILD, ReceiverImports(script and main_script.surely_guarded()), start=start)
+    script = main_script.surely_guarded() if script and request.can_import_script else None
+    packer = new_packer(Destination.CHILD, ReceiverImports(script), start=start)
     if options.inherit.on is False:
         return _pack(packer, request)
     packer.start = dataclasses.replace(start, reason=reason)

@@ -61,7 +61,7 @@ class TorchSupervisor(Supervisor):
 
     def _stop(self, grace_period: float | None = None, interrupted: bool = False) -> None:
         """Stop the ranks. After a failure, log the lines that torch logs, unless the launch will be tried again."""
-        is_final = self.cause and (self.is_joined_later or self.cause.stage not in (Stage.LAUNCH_ON_IMPORT, Stage.LOAD))
+        is_final = self.cause and (self.is_joined_later or self.cause.stage not in (Stage.IMPORT, Stage.LOAD))
         popens = [self.monitor.popens[index] for index in self.monitor.running()] if is_final else []
         for popen in popens:
             _torch_log.warning("Terminating process %s via signal SIGTERM", popen.pid)

@@ -112,7 +112,7 @@ class _Starter(contextlib.ExitStack):
         packer, payload, report = _prepare(process, options)
         if not report.ok:
             raise findings.refusal(report)
-        self.receiver, self._popen = packer.receiver, popen
+        self.receiver, self._popen, self._doubts = packer.receiver, popen, script_trial.doubts_of(packer)
         # A fork server imports the script once for all its children, which is worth keeping.
         self._server_imports_main = method == "forkserver" and not options.warm
         with contextlib.ExitStack() as stack:
@@ -144,9 +144,9 @@ class _Starter(contextlib.ExitStack):
             self._forked = stack.enter_context(contextlib.closing(PayloadFile(payload, count, "spawn", part=part)))
 
     def start(self, process: Any, own_arguments: dict[int, Any], ends_with_parent: bool) -> Any:
-        """Start a child. Return None if its import has shown that torch's start fails."""
+        """Start a child. Return None if its import has shown that it must be started in another way."""
         script = self.receiver.script
-        with script_trial.Trial(self.receiver) as trial:
+        with script_trial.Trial(None if self._forked else self._doubts) as trial:
             forked = self._forked
             loaded = Call(worker.load_forked, forked) if forked else Call(worker.load, self._config, trial.childs_end)
             own = Call(worker.personalize, loaded, mp_internals.process_identity(process), own_arguments)

@@ -65,10 +65,19 @@ def _code_as_run(name: str, namespace: dict[str, Any], loader: SourceFileLoader)
 
 def is_older_than_process(path: str) -> bool:
     """Return whether a file is sure to be as it was when this process read it, whenever that was."""
+    status = os.stat(path)
+    return max(status.st_mtime, status.st_ctime) < _process_start()
+
+
+def _process_start() -> float:
     import psutil
 
-    status = os.stat(path)
-    return max(status.st_mtime, status.st_ctime) < psutil.Process().create_time() - _CLOCK_ERROR
+    return psutil.Process().create_time() - _CLOCK_ERROR
+
+
+def _first_import() -> float:
+    """Return a time before the project's first import: here, or in the ancestor whose code this process has."""
+    return next((each.first_import for each in sys.meta_path if type(each) is KeptFinder), None) or _process_start()
 
 
 def _cached_code(path: str) -> types.CodeType:
@@ -103,7 +112,7 @@ class KeptSources:
         return _write(tuple((_key(each), each["__file__"], _folders(each), code) for each, code in kept if code))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KeptFinder, (system.InheritedFile(self.file.fileno()),)
+        return KeptFinder, (system.InheritedFile(self.file.fileno()), _first_import())
 
 
 def _key(namespace: dict[str, Any]) -> str:
@@ -126,7 +135,8 @@ def _write(modules: tuple[tuple[Any, ...], ...]) -> KeptSources:
 class KeptFinder:
     """A finder for a child's `sys.meta_path`, which imports each module once from the parent's code."""
 
-    def __init__(self, file: system.InheritedFile) -> None:
+    def __init__(self, file: system.InheritedFile, first_import: float) -> None:
+        self.first_import = first_import
         with open(file.fd, "rb"), mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ) as data:
             self._modules: dict[str, tuple[str, Any, bytes]] = marshal.loads(data)
 
@@ -154,7 +164,7 @@ def sparing_files() -> contextlib.AbstractContextManager[None]:
     """Return the block in which a child runs kept code. Only such a child needs that module, or wrapt."""
     from spawnsafe._project import repeated_import
 
-    return repeated_import.sparing_files()
+    return repeated_import.sparing_files(_first_import())
 
 
 class _KeptLoader(SourceFileLoader):

@@ -13,6 +13,7 @@ from typing import NoReturn
 from spawnsafe._base.gc_pause import gc_paused
 from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._child import bootstrap
+from spawnsafe._ipc.protocol import ScriptImportError
 from spawnsafe._project.origin import is_project
 from spawnsafe._warm import inputs, preload, random_streams
 from spawnsafe._warm.inputs import ImportRecord
@@ -56,6 +57,7 @@ class Importer:
                 load()
             except BaseException as error:  # a child that starts without this process will meet it, and report it
                 why = f"raises {type(error).__name__}"
+                self.record.script_has_failed = isinstance(error, ScriptImportError)
         self.generators.forget_restored()
         self.record.variables.update({name: set() for name in variables - self.record.variables.keys()})
         if why := why or obstacle():

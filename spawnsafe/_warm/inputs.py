@@ -32,6 +32,7 @@ class ImportRecord:
     files: dict[str, object] = field(default_factory=dict)  # each file that was read, with its stamp
     # Packages that each child must import for itself, with the reason. A process that has met one is of no use.
     unfit: dict[str, str] = field(default_factory=dict)
+    script_has_failed: bool = False
 
 
 @dataclass(frozen=True)

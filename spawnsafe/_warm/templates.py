@@ -8,7 +8,6 @@ load the dataset themselves. If that can't either, they come from the warm serve
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import os
@@ -49,7 +48,6 @@ class _Loaded:
     server: Server | None = None
     contents: object = None
     is_unfit: bool = False
-    has_raised: bool = False
     # Whether the latest start found other contents, as each does if the dataset is told its epoch.
     has_changed: bool = False
     # Shared storages are compared by address, so they must not be freed.
@@ -74,9 +72,11 @@ class _Loaded:
         try:
             with main_script_import(False):
                 self.server.ask(LoadRequest(idle.surroundings("spawnsafe-template"), load))
-            for why in self.server.wait_for_record().unfit.values():
+            if (record := self.server.wait_for_record()).script_has_failed:
+                raise ScriptImportError
+            for why in record.unfit.values():
                 util.info("spawnsafe: workers can't be forked after this load, which %s", why)
-                self.is_unfit, self.has_raised = True, why.startswith("raises")
+                self.is_unfit = True
             is_ready = not self.is_unfit
         except GONE:
             pass
@@ -162,13 +162,8 @@ class Templates:
             return children
         project.close()
         if (warm := with_imports(self._source.server_for)) is not None:
-            # The project's exit handlers run in its server too. That comes first, so that what they write here stands.
-            atexit.unregister(self.close)
-            atexit.register(self.close)
             load = functools.partial(bootstrap.bootstrap, start.config)
             project.replace(warm.fork(1, Role.SERVER)(), warm.modules, contents, load)
-            if project.is_unfit and project.has_raised and start.config.main_script:
-                raise ScriptImportError
         return project.server.fork(count, role)() if project.server else []
 
 

@@ -98,8 +98,8 @@ def test_a_template_lasts_until_something_changes(programs):
     """
     run(programs, source)
     events = [line.split() for line in (programs.folder / "events").read_text().splitlines()]
-    importers = [pid for event, pid in events if event == "import"]
-    assert [pid for event, pid in events if event == "exit"] == importers[::-1]
+    parent, _ = (pid for event, pid in events if event == "import")
+    assert [pid for event, pid in events if event == "exit"] == [parent]
 
 
 def test_workers_share_no_position_and_no_unseeded_stream(programs):

@@ -12,11 +12,16 @@ def execute(statement):
 
 
 pathlib.Path("rows.db").unlink(missing_ok=True)
-execute("create table if not exists rows (name)")
+execute("drop table if exists rows")
+execute("create table rows (name)")
 execute("insert into rows values ('at the top')")
+execute("update rows set name = 'renamed'")
+KEPT = sqlite3.connect("rows.db", isolation_level=None)
+KEPT.execute("insert into rows values ('kept')")
 
 
 def collate(_):
+    KEPT.execute("insert into rows values ('kept')")
     return execute("select * from rows")
 
 

@@ -1,9 +1,11 @@
 import os
+import sys
 
 import tools
 from torch.utils.data import DataLoader
 
-assert not os.path.exists("run"), "this experiment exists already"
+if os.path.exists("run"):
+    sys.exit("this experiment exists already")
 os.mkdir("run")
 
 

@@ -2,6 +2,7 @@ import logging
 import os
 import pathlib
 import shutil
+import subprocess
 import sys
 import tempfile
 
@@ -20,6 +21,9 @@ os.replace("run/draft", "run/status")
 torch.save(0, "run/last")
 os.symlink("status", "run/latest")
 os.system("echo started > run/shell")
+subprocess.run("echo started > run/command", shell=True, check=True)
+assert subprocess.check_output(["echo", "read"]) == b"read\n"
+torch.jit.save(torch.jit.trace(torch.nn.Identity(), torch.ones(1)), pathlib.Path("run/last traced"))
 logging.basicConfig(filename="run/log", format="%(message)s")
 logging.warning("imported")
 with tempfile.TemporaryDirectory(dir="run") as scratch:
@@ -57,6 +61,8 @@ if __name__ == "__main__":
     PREDICTIONS[0] = 7
     pathlib.Path("run/status").write_text("training")
     pathlib.Path("run/shell").write_text("training")
+    pathlib.Path("run/command").write_text("training")
+    pathlib.Path("run/last traced").write_text("replaced")
     torch.save(5, "run/last")
     for epoch in range(2):
         pathlib.Path(f"run/checkpoint{epoch}").write_text("weights")

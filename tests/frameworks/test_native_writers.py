@@ -1,0 +1,52 @@
+"""A library's native writer at the top of a guarded script must not overwrite what the parent has written since."""
+
+import pytest
+
+SCRIPT = """
+    import pathlib, sys, h5py, pandas, spawnsafe
+    from loguru import logger
+    from torch.utils.data import DataLoader
+
+    def write(value):
+        with h5py.File("features.h5", "w") as file:
+            file["x"] = [value]
+        with h5py.File(pathlib.Path("history.h5"), "a") as file:
+            file[str(len(file))] = value
+        pandas.DataFrame({"x": [value]}).to_parquet(path="table.parquet")
+
+    def read(_):
+        logger.info("read")
+        with h5py.File("features.h5") as features, h5py.File("history.h5") as history:
+            return int(features["x"][0]), len(history), int(pandas.read_parquet("table.parquet").x[0])
+
+    write(1)
+    logger.add("train.log", format="{message}")
+    pandas.set_option("display.max_rows", 7)
+    if sys.argv[1] == "kept":
+        KEPT = h5py.File("results.h5", "w")
+        KEPT["best"] = 1
+
+    def in_child(_):
+        return read(_), pandas.get_option("display.max_rows")
+
+    if __name__ == "__main__":
+        write(2)
+        logger.info("start")
+        if sys.argv[1] == "kept":
+            KEPT["last"] = 2
+            KEPT.close()
+        context = spawnsafe.get_context()
+        loader = DataLoader(range(1), num_workers=1, collate_fn=in_child, multiprocessing_context=context)
+        seen = [*loader, *spawnsafe.run(lambda rank: in_child(rank))]
+        assert [files for files, _ in seen] == [read(0)] * 2 == [(2, 2, 2)] * 2
+        assert open("train.log").read().split() == ["start", "read", "read", "read"]
+        if sys.argv[1] == "kept":
+            assert list(h5py.File("results.h5")) == ["best", "last"]
+        else:
+            assert [rows for _, rows in seen] == [7, 7]
+"""
+
+
+@pytest.mark.parametrize("handle", ["closed", "kept"])
+def test_the_parents_files_stay_as_they_are(programs, handle):
+    programs.script(SCRIPT, handle)
