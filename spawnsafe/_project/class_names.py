@@ -14,7 +14,9 @@ from spawnsafe._upstream import python_internals
 
 def other_name(cls: type, receiver: ReceiverImports) -> tuple[str, str] | None:
     """Return the module and name under which an import makes a class whose own name leads nowhere."""
-    for owner in (str(cls.__module__), "__main__"):  # a factory has made it
+    # Before Python 3.12, `make_dataclass` does not record who has called it.
+    callers = Project().modules if cls.__module__ == "types" else ()
+    for owner in (str(cls.__module__), *callers, "__main__"):  # a factory has made it
         for name in [name for name, value in namespace_of(sys.modules.get(owner)).copy().items() if value is cls]:
             is_reassigned = owner not in MAIN_NAMES and is_project(owner) and name in Project().assigned_names()
             if receiver.binds_once(owner, name) and not is_reassigned:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from spawnsafe._base.inspection import instance_dict
+from spawnsafe._base.inspection import instance_dict, names_in
 from spawnsafe._upstream import python_internals
 from spawnsafe._upstream.python_internals import nested_code
 
@@ -21,6 +22,7 @@ _INNER_FUNCTION = {
     functools.partialmethod: "func",
     functools.cached_property: "func",
 }
+_JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 CODE_TYPES = frozenset({types.FunctionType, python_internals.lru_cache_type(), *_INNER_FUNCTION})
 
 
@@ -52,6 +54,31 @@ def functions_of_module(namespace: dict[str, Any]) -> Iterator[types.FunctionTyp
     for value in list(namespace.values()):
         if not issubclass(type(value), type) or value.__module__ == namespace.get("__name__"):
             yield from functions_in(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def words_in(module_code: types.CodeType) -> frozenset[str]:
+    return frozenset(names_in(module_code))
+
+
+@functools.lru_cache(maxsize=4096)
+def conditional_names(code: types.CodeType) -> frozenset[str]:
+    """Return the names that a module's or a class's body binds in a branch, which another run may not take."""
+    names, end = set(), 0
+    for step in dis.get_instructions(code) if _JUMPS.intersection(code.co_code[::2]) else ():
+        if step.opcode in _JUMPS:
+            end = max(end, step.argval)
+        elif step.opname in ("STORE_NAME", "STORE_GLOBAL") and step.offset < end:
+            names.add(step.argval)
+    class_bodies = (each for each in nested_code(code) if not each.co_flags & inspect.CO_OPTIMIZED)
+    return frozenset(names).union(*map(conditional_names, class_bodies))
+
+
+def assigns_own_dict(cls: type) -> bool:
+    """Whether a constructor assigns `self.__dict__`, as a Borg's does so that all instances have the same."""
+    constructors = (vars(base).get(name) for base in cls.__mro__ for name in ("__new__", "__init__"))
+    codes = (function.__code__ for each in filter(None, constructors) for function in functions_in(each))
+    return any("__dict__" in code.co_names and "__dict__" in attribute_uses(code).written for code in codes)
 
 
 class AttributeUses(NamedTuple):

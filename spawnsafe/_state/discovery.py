@@ -11,9 +11,11 @@ import collections
 import contextvars
 import enum
 import functools
+import inspect
 import linecache
 import sys
 import types
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,10 +26,12 @@ from spawnsafe._pickling.converter import Call, Converter
 from spawnsafe._pickling.pack import NotInherited
 from spawnsafe._pickling.reducers.modules import globals_for, resolve_lazy_import
 from spawnsafe._pickling.reducers.threads import LOCK, RLOCK, new_variable
+from spawnsafe._project import sources
 from spawnsafe._project.class_names import other_name
-from spawnsafe._project.functions import layers_of, unwrap_descriptor
+from spawnsafe._project.functions import assigns_own_dict, conditional_names, layers_of, unwrap_descriptor, words_in
 from spawnsafe._project.modules import ATOMS, Project, is_dunder
-from spawnsafe._state import caches, fields
+from spawnsafe._project.receiver_imports import module_code
+from spawnsafe._state import caches, fields, registrations
 from spawnsafe._state.fields import Kind
 from spawnsafe._state.libraries import Libraries, Patch
 from spawnsafe._state.usage import Usage
@@ -37,9 +41,10 @@ from spawnsafe._upstream import python_internals
 _MAX_FIELDS = 200
 _MAX_DEPTH = 6
 _MAX_NESTED_COUNTERPARTS = 2000
-# The dunder names of plain data that Python keeps in modules and classes. Its longer ones have a further underscore.
+# The dunder names of plain data that Python keeps in modules and classes.
 _PYTHONS_NAMES = {"name", "doc", "package", "path", "file", "cached", "builtins", "spec", "loader", "all", "module"}
 _PYTHONS_NAMES |= {"annotations", "annotate", "warningregistry", "slots", "slotnames", "firstlineno", "hash", "total"}
+_PYTHONS_NAMES |= {"conditional_annotations", "dataclass_fields"}
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, set, collections.deque)
 _LOCKS = {LOCK: _rebuild.lock, RLOCK: _rebuild.rlock}
@@ -120,7 +125,9 @@ def state_of_class(cls: type, project: Project) -> dict[str, Any]:
     found = {}
     for name, value in list(vars(cls).items()):
         if is_dunder(name) or name.startswith("_abc_") or isinstance(cls, enum.EnumMeta):
-            wanted = (not isinstance(value, type) and project.owns(value)) or _is_own_dunder(name, value)
+            # A library's metaclass keeps its workings under names like `__pydantic_fields__`.
+            is_own = _is_own_dunder(name, value) and ("_" not in name[2:-2] or _module_mentions(cls.__module__, name))
+            wanted = is_own or (not isinstance(value, type) and project.owns(value))
         else:
             is_code = callable(unwrap_descriptor(value))
             wanted = is_code or not definer(type(value), "__get__") or project.owns(type(value))
@@ -131,8 +138,14 @@ def state_of_class(cls: type, project: Project) -> dict[str, Any]:
 
 def _is_own_dunder(name: Any, value: Any) -> bool:
     """Whether plain data has a name like `__registry__`, which neither Python nor its standard library has given it."""
-    is_plain = type(value) in (*ATOMS, dict, list, set) and type(name) is str
-    return is_plain and is_dunder(name) and name[2:-2] not in _PYTHONS_NAMES and "_" not in name[2:-2]
+    is_plain = type(value) in (*ATOMS, *_DICTS, *_SEQUENCES) and type(name) is str
+    return is_plain and is_dunder(name) and name[2:-2] not in _PYTHONS_NAMES
+
+
+@functools.cache
+def _module_mentions(module: str, name: str) -> bool:
+    code = sources.code_of(namespace_of(sys.modules.get(module))) or module_code(module)
+    return code is not None and name in words_in(code)
 
 
 def state_by_path(namespace: dict[str, Any], project: Project) -> dict[str, Any]:
@@ -171,11 +184,13 @@ class Discovery:
         self._claimed = fields.Claimed()  # stays empty here; the child's copy lists the counterparts that are taken
         self._classes: set[int] = set()
         self._fillable: dict[type, bool] = {}
+        self._conditional: dict[int, frozenset[str]] = {}  # by the id of a module's globals
         self._pending: collections.deque[tuple[Owner, dict[Any, Any]]] = collections.deque()
 
     def run(self, patches: list[Patch], counterparts: dict[int, tuple[object, Call]]) -> Plan:
         self.plan.counterparts.update(counterparts)
         to_import, unread = self._usage.modules(), []
+        self.plan.copies += _silent_steps(registrations.module_entries(self._project, self._receiver))
         for name, namespace in modules_to_send(self._project).items():
             if name in to_import:
                 unread += self._add_module(name, namespace)
@@ -185,6 +200,7 @@ class Discovery:
             self._add_patch(*patch)
         while self._pending:  # breadth first, so that an object's counterpart is looked for at its shortest path
             self._visit(*self._pending.popleft())
+        self.plan.copies += _silent_steps(registrations.virtual_subclasses(self._project, to_import))
         for owner, name, value in unread:  # last, since any of them may have turned out to have a counterpart
             step = self._step_for(owner._replace(source=None), name, value)
             self.plan.unread += [step] if step else []
@@ -199,6 +215,8 @@ class Discovery:
             target, source = Call(_received.namespace, globals_for(namespace, self._converter)[0]), None
         else:  # the code that is sent brings the globals that it reads
             return []
+        if code := sources.code_of(namespace):
+            self._conditional[id(namespace)] = conditional_names(code)
         owner, imported, unbound, unread = Owner(target, source, "item", name, (namespace, "")), {}, {}, []
         for key, value in state_of_module(namespace).items():
             is_bound = name != "__main__" or (script is not None and script.binds(key))
@@ -226,13 +244,18 @@ class Discovery:
             owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}")
         self._pending.append((owner._replace(scope=({}, ""), is_read=True), {name: value}))
 
-    def _add_class(self, cls: type) -> None:
+    def _add_class(self, cls: type, module: str) -> None:
         if id(cls) not in self._classes:
             self._classes.add(id(cls))
-            module = "__main__" if cls.__module__ in _rebuild.MAIN_NAMES else cls.__module__
+            module = "__main__" if module in _rebuild.MAIN_NAMES else module
             scope = self._project.modules[module], f"{cls.__qualname__}."
             owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}", scope, cls in self._usage.code.classes)
             self._pending.append((owner, state_of_class(cls, self._project)))
+            for name, value in list(vars(cls).items()):
+                if type(value) is functools.singledispatchmethod:
+                    place = Call(inspect.getattr_static, cls, name), "attribute", "dispatcher"
+                    overloads = Call(fields.register_overloads, place, dict(value.dispatcher.registry))
+                    self.plan.copies.append(Step(overloads, owner.path_of(name), value, bool(owner.is_read)))
             members: Any = cls.__members__ if isinstance(cls, enum.EnumMeta) else {}
             for name, member in members.items():
                 values = {key: each for key, each in vars(member).items() if key[-1] != "_"}
@@ -269,9 +292,15 @@ class Discovery:
         if issubclass(cls, types.ModuleType):
             return step._replace(silent=True)
         if issubclass(cls, type):
-            if self._receiver.can_import(value) or other_name(value, self._receiver):
+            found = None
+            if self._receiver.can_import(value) or (found := other_name(value, self._receiver)):
                 if self._project.owns(value):
-                    self._add_class(value)
+                    self._add_class(value, value.__module__)
+                    is_home = owner.scope and owner.scope[0].get("__name__") == value.__module__
+                    if is_home and value.__name__ == key and value in self._usage.code.classes:
+                        self._confirm_branch(owner, key, value)
+                elif found and value.__module__ == "types" and found[0] in self._project.modules:  # `make_dataclass`
+                    self._add_class(value, found[0])
             elif owner.source is not None and not self._receiver.is_guarded(value):
                 # A factory made this class, probably during the import.
                 return step._replace(call=Call(fields.put_unless_alike, place, fields.describe_layers(value), value))
@@ -289,11 +318,25 @@ class Discovery:
         function = unwrap_descriptor(value)
         return (
             self._is_defined_here(owner, key, function)
+            and not self._is_conditional(owner, key)
             and not vars(function).keys() - {"__isabstractmethod__"}
             and function.__code__.co_freevars in ((), ("__class__",))
             and is_simple(function.__defaults__)
             and all(map(is_simple, (function.__kwdefaults__ or {}).values()))
         )
+
+    def _is_conditional(self, owner: Owner, key: Any) -> bool:
+        """Whether a name is bound under an `if`, where the child's import may choose another definition."""
+        if owner.scope is None or owner.source is None:
+            return False
+        namespace, prefix = owner.scope
+        return not self._conditional.get(id(namespace), frozenset()).isdisjoint([*prefix.split("."), key])
+
+    def _confirm_branch(self, owner: Owner, key: Any, definition: Any) -> None:
+        if self._is_conditional(owner, key):
+            place, path = (owner.target, owner.kind, key), owner.path_of(key)
+            call = Call(fields.expect_definition, place, fields.outline(definition), path)
+            self.plan.simple.insert(0, Step(call, path))
 
     def _is_defined_here(self, owner: Owner, key: str, function: Any) -> bool:
         if type(function) is not types.FunctionType or owner.scope is None or owner.source is None:
@@ -323,6 +366,8 @@ class Discovery:
         if defined is not None and not (is_function and is_own) and (not is_function or _is_decorated(defined)):
             if self._is_fillable(type(outer)):
                 return None
+            if step.is_read and defined is layers[-1]:
+                self._confirm_branch(owner, key, defined)
             if is_function and outer.__code__.co_filename == functools.__file__ and "registry" in vars(outer):
                 return step._replace(call=Call(fields.register_overloads, place, dict(outer.registry)))
             if not is_simple(defined.__defaults__):
@@ -369,6 +414,8 @@ class Discovery:
         inner = Owner(value, find, "attribute", step.path, None, step.is_read, owner.depth + 1, value)
         if cls not in (dict, *_SEQUENCES, object):
             self._add_fields(inner)
+            if base is object and assigns_own_dict(cls):
+                self.plan.last += _silent_steps([Call(fields.set_dict, value, instance_dict(value))])
         if base in _DICTS and len(value) <= _MAX_FIELDS and all(map(self._is_portable_key, list(dict.keys(value)))):
             self._add_fields(inner._replace(kind="item"))
         elif base in (*_DICTS, *_SEQUENCES):
@@ -405,6 +452,10 @@ class Discovery:
 
 # The modules whose base classes have an `__init__` but keep no workings in an instance.
 _PLAIN_BASES = ("argparse", "typing")
+
+
+def _silent_steps(calls: Iterable[Call]) -> list[Step]:
+    return [Step(call, "", silent=True) for call in calls]
 
 
 def _is_model(value: Any) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import enum
 import functools
 import gc
 import importlib
@@ -89,7 +90,8 @@ def keep_only(owner: Any, kind: Kind, keys: list[Any], is_namespace: bool) -> No
             fill(owner, {key: present[key] for key in keys if key in present})
         return
     for key in present.keys() - wanted:
-        if is_namespace and (is_dunder(key) or key.startswith("_abc_") or namespace_of(present[key])):
+        is_pythons = is_dunder(key) and type(present[key]) is not types.FunctionType
+        if is_namespace and (is_pythons or key.startswith(("_abc_", "__annotate")) or namespace_of(present[key])):
             continue
         if kind == "item":
             del owner[key]
@@ -100,6 +102,10 @@ def keep_only(owner: Any, kind: Kind, keys: list[Any], is_namespace: bool) -> No
 def remove(namespace: dict[str, Any], names: list[str]) -> None:
     for name in names:
         namespace.pop(name, None)
+
+
+def set_dict(instance: Any, attributes: dict[str, Any]) -> None:
+    object.__setattr__(instance, "__dict__", attributes)
 
 
 def register_overloads(place: Place, overloads: dict[type, Any]) -> None:
@@ -207,12 +213,16 @@ class Claimed(dict[int, object]):
         return not all(map(is_project, holders))
 
 
+def empty(cls: type) -> Any:
+    base: Any = native_base(cls)
+    return base.__new__(cls)
+
+
 def counterpart(claimed: Claimed, place: Place, cls: type) -> Any:
     """Return the counterpart at a place, or an empty instance if there is none that is free to be filled."""
     found = get(*place)
     if type(found) is not cls or id(found) in claimed or claimed.is_from_library(found, place):
-        base: Any = native_base(cls)
-        found = base.__new__(cls)
+        found = empty(cls)
     return claimed.setdefault(id(found), found)
 
 
@@ -252,6 +262,24 @@ def expect(place: Place, layers: list[Any]) -> None:
     """Raise unless the import has built the value at a place as the parent's is built."""
     if describe_layers(get(*place)) != layers:
         raise LookupError("the parent has wrapped this function since it was imported")
+
+
+def outline(definition: Any) -> object:
+    """Describe what filling can't change in a class, or where the function inside some wrappers is defined."""
+    if not isinstance(definition, type):
+        return describe_layers(definition)[-1][:2]
+    bases = [(base.__module__.replace("__mp_main__", "__main__"), base.__qualname__) for base in definition.__mro__]
+    parts = (vars(definition).get(name, ()) for name in ("__slots__", "__dataclass_fields__"))
+    return bases, *map(sorted, parts), list(definition.__members__) if isinstance(definition, enum.EnumMeta) else []
+
+
+def expect_definition(place: Place, expected: object, path: str) -> None:
+    """End the child if its import has taken another branch than the parent's. An Exception would only be warned of."""
+    if outline(get(*place)) != expected:
+        raise SystemExit(
+            f"spawnsafe: a child's import does not define {path} as the parent's did, because what decides on it has "
+            "changed since. Leave that variable or sys.argv as it was, or give each definition a name of its own."
+        )
 
 
 def put_unless_alike(place: Place, layers: list[Any], value: Any) -> None:

@@ -12,11 +12,12 @@ from spawnsafe import _rebuild
 from spawnsafe._base.options import Inherit, pass_on
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer
+from spawnsafe._pickling.reducers.files import is_abstract_stream
 from spawnsafe._platform import signal_handlers
 from spawnsafe._project import sources
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import is_registered_by_value
-from spawnsafe._state import distributed, fork_hooks, logs, providers, random_streams, settings
+from spawnsafe._state import distributed, fields, fork_hooks, logs, providers, random_streams, settings
 from spawnsafe._state.discovery import Step
 from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._state.usage import Usage
@@ -121,15 +122,16 @@ def own_signal_handlers(project: Project) -> dict[int, Any]:
 def _own_streams(project: Project) -> dict[str, Any]:
     """Return what the project has put in place of the standard streams, such as a copier to a log file.
 
-    One that derives from `io`'s classes would be pickled as the standard stream itself.
+    One that derives from a concrete class of `io` would be pickled as the standard stream itself.
     """
-    streams = {"stdout": sys.stdout, "stderr": sys.stderr}.items()
-    return {name: each for name, each in streams if project.owns(type(each)) and not isinstance(each, io.IOBase)}
+    own = [(name, each) for name in ("stdout", "stderr") if project.owns(type(each := getattr(sys, name)))]
+    return {name: each for name, each in own if is_abstract_stream(type(each)) or not isinstance(each, io.IOBase)}
 
 
 def _reset_stream(name: str, type_name: str) -> None:
     """Take away a stream like the parent's that the import has put in place, or the parent's would write to it."""
     if type(getattr(sys, name)).__qualname__ == type_name:
+        fields.never_finalize([getattr(sys, name)])  # its `close` may close the real one
         setattr(sys, name, getattr(sys, f"__{name}__"))
 
 

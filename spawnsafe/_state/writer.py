@@ -21,12 +21,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.inspection import definer, has_user_hooks, is_storage, namespace_of, native_base, pickles_itself
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, first_of
+from spawnsafe._base.inspection import (
+    definer,
+    has_user_hooks,
+    instance_dict,
+    is_storage,
+    namespace_of,
+    native_base,
+    pickles_itself,
+    slots,
+)
+from spawnsafe._pickling import registry
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, first_of, then
 from spawnsafe._pickling.mapped_memory import shared_buffer
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
 from spawnsafe._pickling.reducers import files, inferred, tensors
-from spawnsafe._project.functions import CODE_TYPES, unwrap_descriptor
+from spawnsafe._project.functions import CODE_TYPES, assigns_own_dict, unwrap_descriptor
 from spawnsafe._project.modules import Project
 from spawnsafe._report.placeholder import Placeholder
 from spawnsafe._state import distributed, fields, findings, random_streams
@@ -281,10 +291,23 @@ class StateWriter:
             return lambda generator, _: random_streams.by_name(generator)
         if cls in (io.TextIOWrapper, io.BufferedWriter, io.FileIO):  # among the arguments, a written one is a culprit
             return lambda file, converter: files.with_shared_position(file, converter) if self._step else NotImplemented
+        if self._state.project.owns(cls) and (conversion := self._by_fields(cls)):
+            return first_of(self._note_finalizer if definer(cls, "__del__") else None, conversion)
         if definer(cls, "__del__") and not issubclass(cls, io.IOBase):
             return self._note_finalizer
         is_marker = cls in self._state.libraries.types and native_base(cls) is object and not pickles_itself(cls)
         return self._library_marker if is_marker else None
+
+    def _by_fields(self, cls: type) -> Conversion | None:
+        """Return the conversion for a plain class of the project whose instances would otherwise lose something."""
+        is_borg = native_base(cls) is object and not hasattr(cls, "__slots__") and assigns_own_dict(cls)
+        has_hook = has_user_hooks(cls) or definer(cls, "__setstate__") or cls in self._converter.dispatch_table
+        if not (is_borg or files.is_abstract_stream(cls)) or has_hook or registry.find(cls, self._converter):
+            return None
+        if is_borg:  # pickle would copy the items out of the dictionary
+            return lambda obj, _: then(fields.empty, (cls,), fields.set_dict, instance_dict(obj))
+        # The one in `sys.stdout` would arrive as the child's own.
+        return lambda obj, _: then(fields.empty, (cls,), _rebuild.set_fields, (instance_dict(obj), slots(obj)))
 
     def _private_storage(self, storage: Any, converter: Converter) -> Reduction:
         """Copy a storage that fork would not have shared, unless it is a rank's argument."""

@@ -298,3 +298,33 @@ def test_only_globals_that_code_loads_travel_and_an_edited_file_is_refused(progr
         """,
         env={"PYTHONDONTWRITEBYTECODE": "1"},
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("class Crop(dict): pass", "class Crop(list): pass"),
+        ("@functools.cache\n    def Crop(): return 1", "@functools.cache\n    def Crop(): return 2"),
+    ],
+    ids=["class", "decorated function"],
+)
+def test_another_definition_that_cannot_be_filled_is_an_error(programs, first, second):
+    source = f"""
+import functools, sys, spawnsafe
+from torch.utils.data import DataLoader
+
+if "--other" in sys.argv:
+    {first}
+else:
+    {second}
+
+if __name__ == "__main__":
+    sys.argv.append("--other")
+    context = spawnsafe.get_context()
+    print(list(DataLoader([0], num_workers=1, collate_fn=lambda _: Crop(), multiprocessing_context=context)))
+"""
+    programs.write("main.py", source)
+    outcome = programs.python("main.py")
+    assert outcome.code and not outcome.out
+    assert "does not define __main__.Crop as the parent's did" in outcome.err

@@ -10,7 +10,7 @@ from multiprocessing import reduction
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.inspection import pickles_itself
+from spawnsafe._base.inspection import native_base, pickles_itself
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Conversion, Converter, Reduction, Unsendable, then
 from spawnsafe._pickling.destination import Destination
@@ -33,6 +33,11 @@ def standard_stream(file: object) -> tuple[str, bool] | None:
     if issubclass(type(file), io.TextIOBase) and type(file).__module__.startswith(_HOSTS):
         return "stdout" if vars(file).get("name") == "stdout" else "stderr", False
     return None
+
+
+def is_abstract_stream(cls: type) -> bool:
+    """Whether a class derives from one of `io`'s abstract ones, which hold nothing themselves."""
+    return issubclass(cls, io.IOBase) and native_base(cls).__name__.endswith("IOBase")
 
 
 def _stream(file: Any, converter: Converter) -> Reduction:
