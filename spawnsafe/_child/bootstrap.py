@@ -65,7 +65,7 @@ def _import_main_script(how: Mapping[str, str], kept: KeptFinder | None) -> None
 def _repeat_import(how: Mapping[str, str], kept: KeptFinder) -> None:
     try:
         with sparing_files():
-            if not (mp_internals.MAIN_FROM_PATH in how and kept.import_script()):
+            if not kept.import_script(how.get(mp_internals.MAIN_FROM_NAME)):
                 spawn.prepare(dict(how))
     except (Exception, SystemExit) as error:
         raise ScriptImportError("the script's top fails when it runs a second time") from error

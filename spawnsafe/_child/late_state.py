@@ -5,6 +5,7 @@ Under fork those would have run after the state was there, so what they have set
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from spawnsafe._platform import running_child
 from spawnsafe._project.modules import Project
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
-from spawnsafe._state import fields, fork_hooks
+from spawnsafe._state import fields, fork_hooks, random_streams
 from spawnsafe._state.discovery import state_of_module
 from spawnsafe._upstream import mp_internals
 
@@ -21,9 +22,11 @@ from spawnsafe._upstream import mp_internals
 _MOST_ITEMS = 200
 # The id of what the import has left in each place, by the place's path. It is empty once the state has been taken.
 _after_import: dict[tuple[Any, ...], int] = {}
+_streams_after_import: set[bytes] = set()
 
 
 def remember_import() -> None:
+    _streams_after_import.update(map(pickle.dumps, random_streams.current().values()))
     _after_import[()] = 0
     _after_import.update((path, _version(value)) for path, _, value in _places())
 
@@ -41,6 +44,7 @@ def take(address: Any) -> None:
     changed_globals = {path[:2] for path in changed}
     holders = [(place, value) for path, place, value in _places() if path in changed_globals]
     lists = [(value, value.copy()) for _, value in changed.values() if type(value) is list]
+    streams = [each for each in random_streams.current().values() if pickle.dumps(each) not in _streams_after_import]
     _after_import.clear()
     with mp_internals.connect_to_parent(address) as link:
         before_import, payload = running_child.receive_object(link)
@@ -51,6 +55,8 @@ def take(address: Any) -> None:
         fields.put(*place, value)
     for value, items in lists:
         value[:] = items
+    for restore in streams:
+        restore()
 
 
 def _version(value: Any) -> int:

@@ -19,7 +19,12 @@ def patch(module: types.ModuleType) -> Callable[[], None]:
         chosen = stock.fget(loader)
         return _context() if chosen is None and loader.num_workers > 0 else chosen
 
-    module.DataLoader.multiprocessing_context = property(chosen_or_ours, stock.fset)
+    def choose(loader: Any, context: Any) -> None:
+        """A loader without workers refuses any context, and may have been given another loader's."""
+        is_ours = _context.cache_info().currsize and context is _context()
+        stock.fset(loader, None if is_ours and not loader.num_workers else context)
+
+    module.DataLoader.multiprocessing_context = property(chosen_or_ours, choose)
     return functools.partial(setattr, module.DataLoader, "multiprocessing_context", stock)
 
 

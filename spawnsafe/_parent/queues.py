@@ -8,9 +8,10 @@ import os
 import pickle
 import sys
 import weakref
-from multiprocessing import queues
+from multiprocessing import queues, util
 from typing import Any
 
+from spawnsafe import _rebuild
 from spawnsafe._ipc import transport
 from spawnsafe._ipc.transport import Packed, PipeEnd
 from spawnsafe._parent import multiprocessing_patches
@@ -138,6 +139,9 @@ class SimpleQueue(_Converting, queues.SimpleQueue):  # type: ignore[type-arg]
 
 
 def converting(queue: _Converting) -> _Converting:
+    # In a cycle, the collector would close the ends before a loader's `__del__` writes to them. Under multiprocessing
+    # the queue's thread holds them, but here that may never be needed.
+    util.Finalize(queue, _rebuild.ignore, mp_internals.queue_ends(queue))
     queue._connect(os.getpid(), anonymous_memory.DescriptorPipe() if anonymous_memory.is_available() else None)
     return queue
 

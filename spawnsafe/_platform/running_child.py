@@ -120,6 +120,14 @@ def environment() -> dict[str, str]:
     return {name: value for name, _, value in reversed(found) if name}
 
 
+def set_environment(variables: dict[str, str]) -> None:
+    present = dict(os.environ)
+    for name in present.keys() - variables.keys():
+        del os.environ[name]
+    for name, value in variables.items() - present.items():
+        os.environ[name] = value
+
+
 class StandardStreams:
     """Loading this object makes the sender's standard streams the reader's. On Windows, both share a console."""
 

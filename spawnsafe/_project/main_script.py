@@ -93,7 +93,7 @@ def current() -> Script | None:
     if file is None or (module or "").rpartition(".")[2] == "__main__" or _main_came_by_value():
         return None
     path = os.path.normpath(os.path.join(mp_internals.original_directory(), file))
-    frames = main_guard.main_thread_frames() if main.__name__ == "__main__" else []
+    frames = [] if mp_internals.is_imported_script(main) else main_guard.main_thread_frames()
     if (frames and frames[0].namespace is not vars(main)) or not (module or os.path.isfile(path)):
         return None
     try:

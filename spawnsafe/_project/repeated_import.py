@@ -1,4 +1,4 @@
-"""Keeps an import that a child repeats from overwriting or removing files that the parent has made since its own.
+"""Keeps an import that a child repeats from undoing what the parent has done since its own, to files or to itself.
 
 Under fork the project's top-level code would not run again at all. Python's own functions are replaced here, and
 private_copies.py sees to those of libraries.
@@ -11,7 +11,9 @@ import builtins
 import contextlib
 import io
 import os
+import random
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -23,7 +25,7 @@ from typing import IO, Any
 
 import wrapt
 
-from spawnsafe._platform import system
+from spawnsafe._platform import running_child, system
 from spawnsafe._project.modules import when_imported
 from spawnsafe._project.origin import is_project
 from spawnsafe._project.private_copies import PrivateCopies, tracing
@@ -74,15 +76,30 @@ def sparing_files(first_import: float) -> Iterator[None]:
             setattr(owner, name, _Replacement(stock, replacement))
 
     _importing_thread, _copies = threading.get_ident(), PrivateCopies(first_import)
-    with _at_end, contextlib.closing(_copies):
+    with _at_end, contextlib.closing(_copies), _same_surroundings():
         for place, replacement in _REPLACEMENTS.items():
             replace(*place, replacement)
         when_imported(["sqlite3", "sqlite3.dbapi2"], lambda name: replace(sys.modules[name], "connect", _connect))
+        when_imported(["fcntl"], lambda name: replace(sys.modules[name], "flock", _lock))
         try:
             with tracing(_copies):
                 yield
         finally:
             _importing_thread = None
+
+
+@contextlib.contextmanager
+def _same_surroundings() -> Iterator[None]:
+    """Put back what a child has from its start: the parent's variables, folder and paths, and its own `random`."""
+    variables, folder, stream = dict(os.environ), os.getcwd(), random.getstate()
+    path, argv = sys.path.copy(), sys.argv.copy()
+    try:
+        yield
+    finally:
+        running_child.set_environment(variables)
+        os.chdir(folder)
+        random.setstate(stream)
+        sys.path[:], sys.argv[:] = path, argv
 
 
 def _restore(owner: Any, name: str, stock: Any) -> None:
@@ -192,6 +209,24 @@ def _register_exit_handler(stock: Any, function: Any, /, *args: Any, **kwargs: A
     return function if is_direct and _made_here.isdisjoint(paths) else stock(function, *args, **kwargs)
 
 
+def _set_signal_handler(stock: Any, signalnum: int, handler: Any) -> Any:
+    """Leave the project's handlers to the parent's state, which has those that are still set."""
+    is_projects = is_project(getattr(handler, "__globals__", {}))
+    return signal.getsignal(signalnum) if is_projects else stock(signalnum, handler)
+
+
+def _lock(stock: Any, *args: Any) -> None:
+    """Lock a file only for a library's import. The parent may still hold what the project's code has locked."""
+    if sys.gettrace() is not _copies:
+        stock(*args)
+
+
+def _start_thread(stock: Any, thread: threading.Thread) -> None:
+    """Keep the child from waiting at its exit for a thread that only `main()` would have stopped."""
+    thread.daemon |= _project_is_calling()
+    stock(thread)
+
+
 def _project_is_calling() -> bool:
     callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
     between = {"spawnsafe", *sys.stdlib_module_names}
@@ -210,5 +245,7 @@ _REPLACEMENTS: dict[tuple[Any, str], Any] = {
     (os, "symlink"): _link,
     (os, "system"): _skip_command,
     (shutil, "rmtree"): _skip_for_parents,
+    (signal, "signal"): _set_signal_handler,
     (subprocess.Popen, "__init__"): _start_process,
+    (threading.Thread, "start"): _start_thread,
 }

@@ -11,7 +11,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from spawnsafe._platform import system
 from spawnsafe._project import main_guard
-from spawnsafe._project.functions import functions_of_module
+from spawnsafe._project.functions import CODE_TYPES, functions_of_module, layers_of
 from spawnsafe._project.modules import Project
 from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import nested_code
@@ -149,15 +149,28 @@ class KeptFinder:
         places = None if folders is None else list(folders)
         return importlib.util.spec_from_file_location(name, file, loader=loader, submodule_search_locations=places)
 
-    def import_script(self) -> bool:
-        """Import a script that was run by its path, as multiprocessing would. Return False if it has not been kept."""
-        if (spec := self.find_spec("__main__")) is None:
+    def import_script(self, module: str | None) -> bool:
+        """Import the script, or the `module` that was run with -m. Return False if it has not been kept."""
+        if (spec := self.find_spec(module or "__main__")) is None:
             return False
+        if spec.parent:
+            importlib.import_module(spec.parent)
         script = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
-        vars(script).update(__file__=spec.origin, __loader__=spec.loader, __cached__=None, __package__="")
+        vars(script).update(__file__=spec.origin, __loader__=spec.loader, __cached__=None, __package__=spec.parent)
+        script.__spec__ = spec if module else None
         exec(getattr(spec.loader, _CODE), vars(script))
         mp_internals.set_script(script)
+        script.__name__ = "__main__"  # as under fork, since it names loggers and the entries of registries
+        _rename_definitions(vars(script).values())
         return True
+
+
+def _rename_definitions(values: Iterable[Any]) -> None:
+    for each in [layer for value in values for layer in layers_of(value)]:
+        is_class = issubclass(type(each), type)
+        if (is_class or type(each) in CODE_TYPES) and each.__module__ == "__mp_main__":
+            (type if is_class else object).__setattr__(each, "__module__", "__main__")
+            _rename_definitions(vars(each).values() if is_class else ())
 
 
 def sparing_files() -> contextlib.AbstractContextManager[None]:

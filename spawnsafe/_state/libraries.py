@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project import sources
-from spawnsafe._project.functions import CODE_TYPES, attribute_uses
+from spawnsafe._project.functions import CODE_TYPES, attribute_uses, layers_of
 from spawnsafe._project.modules import ATOMS, Project, is_dunder
 from spawnsafe._upstream import python_internals
 
@@ -100,7 +100,8 @@ class Libraries:
             if cls in _NEVER_STATE or (cls is types.FunctionType and value.__globals__ is home):
                 continue
             is_class = issubclass(cls, type)
-            if project.owns(value if is_class or cls in CODE_TYPES else cls) and (cls in CODE_TYPES or callable(value)):
+            layers = layers_of(value) if cls in CODE_TYPES else [value if is_class else cls] * callable(value)
+            if any(map(project.owns, layers)):
                 yield name
             elif is_class:
                 if owner is None and _can_be_patched(value, module):
@@ -111,19 +112,21 @@ class Libraries:
 
 
 def _assigned_by_script(project: Project) -> Iterator[Patch]:
-    """Yield the libraries' public globals that the script assigns by name, as in `np.int = int`.
+    """Yield the libraries' public globals and class attributes that the script assigns by name, as in `np.int = int`.
 
     Only constants and code are taken, whoever wrote it. Other values may belong to this process.
     """
     script = project.modules.get("__main__", {})
     for first, *parts, name in sorted(attribute_uses(code).assigned) if (code := sources.code_of(script)) else ():
-        namespace = namespace_of(script.get(first, sys.modules.get(first)))
+        found = script.get(first, sys.modules.get(first))
         for part in parts:
-            namespace = namespace_of(namespace.get(part))
-        module, cls = namespace.get("__name__", ""), type(namespace.get(name))
-        is_public = name in namespace and name[0] != "_" and project.libraries.get(module) is namespace
+            found = namespace_of(found).get(part)
+        owner = found if issubclass(type(found), type) else None
+        namespace = vars(owner) if owner else namespace_of(found)
+        module, cls = namespace.get("__module__" if owner else "__name__", ""), type(namespace.get(name))
+        is_public = name in namespace and (name[0] != "_" or is_dunder(name)) and module in project.libraries
         if is_public and (cls in (*ATOMS, *CODE_TYPES, types.BuiltinFunctionType) or issubclass(cls, type)):
-            yield Patch(module, None, name, namespace[name])
+            yield Patch(module, owner, name, namespace[name])
 
 
 @functools.cache

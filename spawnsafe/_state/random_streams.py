@@ -16,10 +16,12 @@ _MODULES = ("random", "numpy.random", "torch")
 
 def capture(for_ranks: bool) -> dict[str, Callable[[], None]]:
     """Return the functions that make a child continue the streams, by the names that a report gives them."""
+    return current(with_python=for_ranks) if seeded() else {}  # a forked worker gets a new stream from `random`
+
+
+def current(with_python: bool = False) -> dict[str, Callable[[], None]]:
     found: dict[str, Callable[[], None]] = {}
-    if not seeded():
-        return found
-    if for_ranks:  # a forked worker gets a new stream from `random`
+    if with_python:
         found["random.seed"] = functools.partial(_set_python_stream, random.getstate())
     if numpy := sys.modules.get("numpy.random"):
         found["numpy.random.seed"] = functools.partial(_set_numpy_stream, numpy.get_state(legacy=False))

@@ -263,6 +263,11 @@ def set_script(script: types.ModuleType) -> None:
     sys.modules["__main__"], _script_globals[script] = script, vars(script)
 
 
+def is_imported_script(main: types.ModuleType) -> bool:
+    """Whether a `__main__` is a child's import of the script, and so has not run what is under its guard."""
+    return main.__name__ != "__main__" or main in _script_globals
+
+
 def _other_holder(copy: dict[str, Any]) -> dict[str, Any] | None:
     others = (h for h in gc.get_referrers(copy["__file__"]) if type(h) is dict and h is not copy)
     holders = [h for h in others if h.get("__name__") == "__mp_main__"]

@@ -56,8 +56,4 @@ given_variables: dict[str, str] = {}
 def _set_environment(parents: dict[str, str]) -> None:
     given_variables.clear()
     given_variables.update(parents | set_variables)
-    present = dict(os.environ)
-    for name in present.keys() - given_variables.keys():
-        del os.environ[name]
-    for name, value in given_variables.items() - present.items():
-        os.environ[name] = value
+    running_child.set_environment(given_variables)

@@ -254,6 +254,7 @@ def test_the_workers_switch_moves_only_loaders_without_a_context(programs):
 
         if __name__ == "__main__":
             assert not is_forked() and DataLoader([0]).multiprocessing_context is None
+            assert [*DataLoader([0], multiprocessing_context=DataLoader([0], num_workers=1).multiprocessing_context)]
             if "fork" in multiprocessing.get_all_start_methods():
                 assert is_forked(multiprocessing_context="fork")
             spawnsafe.uninstall()

@@ -363,10 +363,10 @@ def test_a_queue_works_for_a_finalizer_that_the_collector_calls(programs):
                 self.queue.put("goodbye")
                 print(self.queue.get(timeout=10))
 
-        gc.disable()  # so that finalizers run in the order of creation, and the pipe is still open
-        iterator = Iterator()
-        iterator.queue, iterator.cycle = spawnsafe.get_context(warm=False).Queue(), iterator
-        del iterator
+        gc.disable()  # so that finalizers run in the order of creation, the pipe's first
+        queue, iterator = spawnsafe.get_context(warm=False).Queue(), Iterator()
+        iterator.queue, iterator.cycle = queue, iterator
+        del queue, iterator
         gc.collect()
     """)
     assert outcome.out == "goodbye\n"

@@ -150,7 +150,7 @@ def test_hooks_and_collate_functions():
 
 def test_an_executor_starts_all_its_workers_and_the_script_is_set(programs):
     programs.script("""
-        import multiprocessing, types
+        import multiprocessing, sys, types
         from concurrent.futures import ProcessPoolExecutor
         from multiprocessing import context
         from spawnsafe._upstream import mp_internals
@@ -170,7 +170,10 @@ def test_an_executor_starts_all_its_workers_and_the_script_is_set(programs):
             script = types.ModuleType("__mp_main__")
             script.__file__ = __file__
             copy = vars(script).copy()
+            assert not mp_internals.is_imported_script(sys.modules["__main__"])
             mp_internals.set_script(script)
+            script.__name__ = "__main__"
+            assert mp_internals.is_imported_script(script)
             assert mp_internals.script_globals() is vars(script)
     """)
 
