@@ -117,6 +117,8 @@ class ReceiverImports:
         file = namespace_of(sys.modules[name]).get("__file__")
         if isinstance(file, str) and not file.endswith(".py"):
             return True  # native code cannot go by value, so its name is the only chance
+        if name == "collections.abc":  # in Python 3.13.0 its file puts another module in its place
+            return True
         parent = name.rpartition(".")[0]
         if parent and not self.can_import_module(parent):
             return False
