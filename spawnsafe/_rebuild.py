@@ -31,6 +31,7 @@ from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 
 FORMAT = 2
 MAIN_NAMES = _received.MAIN_NAMES
+IN_SCRIPT = "__main__."
 _patching_hooks = threading.RLock()
 
 
@@ -129,7 +130,12 @@ def cell() -> types.CellType:
 def function(
     module_globals: ModuleGlobals, body: types.CodeType, cells: tuple[types.CellType, ...], name: str | None
 ) -> Any:
-    """Make an empty function. `name` is what the sender's module called it, if anything."""
+    """Make an empty function. `name` is what the sender's module called it, if anything.
+
+    After IN_SCRIPT it names a function of the reader's script. Releases that don't know the prefix make the copy.
+    """
+    if name and name.startswith(IN_SCRIPT) and (own := _received.script_function(name[len(IN_SCRIPT) :], body)):
+        return own
     present = namespace(module_globals).get(name) if name else None
     if isinstance(present, types.FunctionType) and present.__code__ == body:
         return present

@@ -5,12 +5,15 @@ Saved files name nothing in here, so unlike `_rebuild` it may change between rel
 
 from __future__ import annotations
 
+import builtins
 import linecache
 import pickle
 import sys
 import types
 import weakref
 from typing import Any
+
+from spawnsafe._upstream.python_internals import global_names
 
 MAIN_NAMES = ("__main__", "__mp_main__")
 # Where code that came by value keeps its globals.
@@ -78,6 +81,19 @@ def find_namesake(module_name: str, qualname: str) -> type | None:
     for part in qualname.split("."):
         found = getattr(found, part, None)
     return found if isinstance(found, type) and found.__qualname__ == qualname else None
+
+
+def script_function(name: str, code: types.CodeType) -> types.FunctionType | None:
+    """Return the script's function of a name, if it has this code, on any line, and every global that it reads."""
+    found = vars(sys.modules["__main__"]).get(name)
+    if type(found) is not types.FunctionType or _without_lines(found.__code__) != _without_lines(code):
+        return None
+    return found if {*found.__globals__, *vars(builtins)}.issuperset(global_names(code)) else None
+
+
+def _without_lines(code: types.CodeType) -> types.CodeType:
+    consts = tuple(_without_lines(each) if type(each) is types.CodeType else each for each in code.co_consts)
+    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=consts)
 
 
 def known_class(token: str, module_name: str, qualname: str) -> type:

@@ -54,6 +54,35 @@ def test_saved_by_one_program_and_used_by_another(programs):
     assert chain is None
 
 
+def test_a_reader_uses_its_own_function_if_that_is_the_saved_one(programs):
+    functions = """
+        import pickle, torch, spawnsafe
+
+        def same(x, times=1):
+            return [each * SCALE for each in [x]][0] * times
+
+        def lacks_a_global(x):
+            return x * OFFSET
+    """
+    programs.script(f"""{functions}
+        def edited(x):
+            return x * SCALE
+
+        SCALE, OFFSET = 1, 5
+        spawnsafe.save([same, edited, lacks_a_global, lambda: None, pickle.dumps(spawnsafe.portable(same))], "all.pt")
+    """).succeeded()
+    outcome = programs.script(f"""\n\n{functions}
+        def edited(x):
+            return -x
+
+        SCALE = 2
+        *loaded, _, portable = torch.load("all.pt", weights_only=False)
+        SCALE = 3
+        print(loaded[0] is same, [function(1) for function in (*loaded, pickle.loads(portable))])
+    """)
+    assert outcome.succeeded().out == "True [3, 1, 5, 1]\n"
+
+
 def test_map_location_and_file_objects():
     spawnsafe.save({"weights": torch.ones(2), "hook": lambda: 1}, file := io.BytesIO())
     file.seek(0)

@@ -1,6 +1,7 @@
 """NumPy: arrays in shared memory or in a memory map are mapped again, and `.npz` archives are opened again.
 
-With the parent's state, a view stays a view, and children handle floating-point errors as the parent does.
+With the parent's state, a view stays a view, a subclass keeps its attributes, and children handle floating-point
+errors as the parent does.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from spawnsafe import _rebuild
 from spawnsafe._base.inspection import instance_dict
 from spawnsafe._pickling import mapped_memory, registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, then
+from spawnsafe._pickling.reducers import subclasses
 from spawnsafe._platform import open_files
 from spawnsafe._state import providers
 
@@ -26,6 +28,14 @@ _MAP_FIELDS = ("_mmap", "filename", "offset", "mode")
 _STRIDE_TRICK = {"__array_interface__", "base"}
 # A payload takes so many bytes of arrays for the sake of small views of them.
 _ALLOWANCE = 1 << 24
+
+
+def _any_array(array: Any, converter: Converter) -> Reduction:
+    if (reduction := _array(array, converter)) is not NotImplemented:
+        return reduction
+    if type(array) is not numpy.ndarray:
+        return _subclass(array, converter)
+    return _objects(array, converter) if array.dtype.kind == "O" and converter.is_like_fork else NotImplemented
 
 
 def _array(array: Any, converter: Converter) -> Reduction:
@@ -56,6 +66,34 @@ def _array(array: Any, converter: Converter) -> Reduction:
         if may_map and (shows_its_file or mapped_memory.is_unwritten_copy(memory, converter)):
             return _map_again(array, memory, converter)
     return NotImplemented
+
+
+def _subclass(array: Any, converter: Converter) -> Reduction:
+    """Send the attributes of a subclass's instance, which NumPy's pickle drops."""
+    cls = type(array)
+    if reopening.user_pickles(cls, numpy.ndarray, converter):
+        return NotImplemented
+    # A copy has no file, and a masked array's pickle has its mask.
+    left_out = _MAP_FIELDS if issubclass(cls, numpy.memmap) else ("_mask",) if hasattr(cls, "hardmask") else ()
+    attributes = {name: value for name, value in instance_dict(array).items() if name not in left_out}
+    return subclasses.with_attributes(array, attributes, converter)
+
+
+def _objects(array: Any, converter: Converter) -> Reduction:
+    """Keep `numpy.nan` itself in an array of objects, where pandas has it for a blank. Pickle makes new floats."""
+    if id(numpy.nan) not in numpy.frombuffer(array.tobytes(), numpy.uintp):  # the bytes are the items' addresses
+        return NotImplemented
+    function, args, (*layout, items) = array.__reduce__()
+    nan = Call(_rebuild.imported_global, "numpy", "nan")
+    return function, args, (*layout, [nan if item is numpy.nan else item for item in items])
+
+
+def _vectorized(function: Any, converter: Converter) -> Reduction:
+    """Leave out the ufuncs that calls have cached, which can't be pickled."""
+    if not vars(function).get("_ufunc"):
+        return NotImplemented
+    converter.note("cache", function)
+    return then(_rebuild.blank, (type(function), (), {}), _rebuild.set_fields, {**vars(function), "_ufunc": {}})
 
 
 def _view_of_array(array: Any, base: Any, converter: Converter) -> Reduction:
@@ -172,4 +210,5 @@ def _set_errors(handling: dict[str, Any]) -> None:
 
 
 providers.register_parts("numpy", lambda: providers.Parts(seterr=Call(_set_errors, numpy.geterr())))
-registry.register_conversion(numpy.ndarray, _array, subclasses=True)
+registry.register_conversion(numpy.ndarray, _any_array, subclasses=True)
+registry.register_conversion(numpy.vectorize, _vectorized)

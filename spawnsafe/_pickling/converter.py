@@ -119,6 +119,8 @@ class Converter:
         reductions: dict[Any, Any] | None = None,
     ) -> None:
         self.destination, self.receiver, self.start = destination, receiver, start
+        # Whether objects must arrive as fork would have left them, even where pickle gives something else.
+        self.is_like_fork = start.has_parents_state and destination.is_child
         # What a user's `__reduce_ex__` is told. torch.save says 2.
         self.protocol = 2 if destination is Destination.FILE else PROTOCOL
         # The answers of users' hooks, by the ids of the object and the hook. All passes over one graph share them.

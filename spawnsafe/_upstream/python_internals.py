@@ -94,7 +94,8 @@ def lru_cache_type() -> type:
 def cached_calls(cached: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
     """Return the arguments, keywords and result of each call in an `lru_cache`, which only the collector is told."""
     options, parts = cached.cache_parameters(), gc.get_referents(cached)
-    end = next(index for index in reversed(range(len(parts))) if parts[index] is cached.__wrapped__)
+    # The function is followed by the mark that begins a key's keywords.
+    end = next(index for index in reversed(range(len(parts))) if type(parts[index]) is object) - 1
     keyword_mark = parts[end + 1]
     if options["maxsize"] is None:
         entries = list(parts[end - 1].items())
@@ -140,6 +141,12 @@ def newline_argument(text_file: Any) -> str | None:
     texts = [item for item in held if type(item) is str]  # the encoding, this one if given, ..., errors
     universal = any(type(item) is io.IncrementalNewlineDecoder for item in held)
     return texts[1] if texts[1] in (("",) if universal else ("", "\n", "\r", "\r\n")) else None
+
+
+def temporary_file_type() -> type:
+    import tempfile
+
+    return tempfile._TemporaryFileWrapper
 
 
 def temporary_file_closer_type() -> type:

@@ -82,3 +82,18 @@ def test_the_fork_fallback_applies_each_update_once(programs):
                 weights = spawnsafe.run(step, arguments, 2, backend="gloo")
             assert [*weights, model.weight.item()] == pytest.approx([0.9] * 3)
     """)
+
+
+@pytest.mark.parametrize("destroys_group", [False, True])
+def test_a_wrapped_model_can_be_a_result(destroys_group):
+    def work(rank):
+        model, optimizer = model_and_optimizer()
+        train(wrapped := DistributedDataParallel(model), optimizer)
+        expected = wrapped.eval()(BATCH).detach()
+        if destroys_group:
+            dist.destroy_process_group()
+        return wrapped, expected
+
+    ((wrapped, expected),) = spawnsafe.run(work, backend="gloo", warm=True)
+    assert type(wrapped) is DistributedDataParallel and "module.0.weight" in wrapped.state_dict()
+    assert torch.equal(wrapped(BATCH), expected) and torch.equal(wrapped.module(BATCH), expected)

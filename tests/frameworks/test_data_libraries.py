@@ -682,3 +682,12 @@ def test_worker_keeps_the_onnx_session_of_its_import_if_a_copy_would_differ(prog
                 assert pool.apply(predict) == predict() == 50
         """
     )
+
+
+def test_a_frame_keeps_added_attributes_and_its_blanks():
+    import pandas
+
+    frame = pandas.DataFrame({"label": ["a", np.nan]}, dtype=object)
+    frame.name, column = "train", frame.label
+    column.source = column.str.upper()[0]
+    assert_same_in_rank(lambda f, c: (f.name, c.source, c.name, [each is np.nan for each in f.label]), frame, column)

@@ -70,6 +70,7 @@ def test_what_only_the_collector_sees(tmp_path):
 
 def test_temporary_file_closer(tmp_path):
     with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+        assert type(file) is python_internals.temporary_file_type()
         assert type(file._closer) is python_internals.temporary_file_closer_type()
         file._closer.delete = False
     assert os.path.exists(file.name)

@@ -12,7 +12,7 @@ import types
 
 from spawnsafe._base.inspection import has_user_hooks
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Conversion, Converter, Unsendable
+from spawnsafe._pickling.converter import ALWAYS_IMPORTED, Conversion, Converter, Unsendable, first_of
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.reducers import (
     classes,
@@ -21,6 +21,7 @@ from spawnsafe._pickling.reducers import (
     instances,
     modules,
     processes,
+    subclasses,
     tensors,
     threads,
     torch_programs,
@@ -39,7 +40,7 @@ _BY_TYPE: dict[type, Conversion] = {
     **threads.BY_TYPE,
     **weak.BY_TYPE,
 }
-_FAMILIES = [classes, modules, tensors, torch_programs, weak, threads, processes, files, instances]
+_FAMILIES = [classes, modules, tensors, torch_programs, weak, threads, processes, files]
 
 
 def find_conversion(cls: type, converter: Converter) -> Conversion | None:
@@ -85,4 +86,7 @@ def _built_in(cls: type, converter: Converter) -> Conversion | None:
         return _BY_TYPE[cls]
     if cls in converter.dispatch_table:  # multiprocessing's reducer does the work, unless it is a tensor's
         return tensors.for_class(cls) or processes.for_class(cls)
-    return next(filter(None, (family.for_class(cls) for family in _FAMILIES)), None) or find_own_hook(cls, converter)
+    special = next(filter(None, (family.for_class(cls) for family in _FAMILIES)), None)
+    return special or first_of(
+        subclasses.conversion_for(cls, converter), instances.for_class(cls) or find_own_hook(cls, converter)
+    )

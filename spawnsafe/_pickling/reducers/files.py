@@ -6,6 +6,7 @@ import io
 import os
 import stat
 import sys
+import types
 from multiprocessing import reduction
 from typing import Any
 
@@ -106,7 +107,17 @@ def _temporary_file_closer(closer: Any, converter: Converter) -> Reduction:
     return then(_rebuild.blank, (type(closer), (), {}), _rebuild.set_fields, {**vars(closer), "delete": False})
 
 
-BY_TYPE: dict[type, Conversion] = {python_internals.temporary_file_closer_type(): _temporary_file_closer}
+def _temporary_file(wrapper: Any, converter: Converter) -> Reduction:
+    """Send a temporary file without the methods that it has cached, since a placeholder for its file has none."""
+    converter.note("forwarding", wrapper)
+    state = {name: value for name, value in vars(wrapper).items() if type(value) is not types.FunctionType}
+    return then(_rebuild.blank, (type(wrapper), (), {}), _rebuild.set_fields, state)
+
+
+BY_TYPE: dict[type, Conversion] = {
+    python_internals.temporary_file_closer_type(): _temporary_file_closer,
+    python_internals.temporary_file_type(): _temporary_file,
+}
 
 
 def for_class(cls: type) -> Conversion | None:

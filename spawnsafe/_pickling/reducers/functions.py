@@ -67,6 +67,9 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
     if has_state and converter.destination is Destination.MESSAGE:
         # But plain pickle takes it to be, and a forked reader's is.
         same_as = Call(_received.unless_provided, module_globals, name)
+    is_saved_from_script = converter.destination is Destination.FILE and function.__module__ in MAIN_NAMES
+    if is_saved_from_script and name is not None and not cells and not vars(function):
+        same_as = _rebuild.IN_SCRIPT + name
     # One call for each cell, so that functions which share a variable still do.
     made = converter.once(_rebuild.cell, dict)
     empty_cells = tuple(made.setdefault(id(cell), (Call(_rebuild.cell), cell))[0] for cell in cells)
@@ -179,7 +182,22 @@ def _lru_cache(cached: Any, converter: Converter) -> Reduction:
     options = cached.cache_parameters()
     attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
     wrapped = labelled(".__wrapped__", cached.__wrapped__)
+    if converter.is_like_fork and type(cached.__wrapped__) is types.MethodType and cached.cache_info().currsize:
+        wrapped = Call(functools.partial, wrapped)
+        calls = python_internals.cached_calls(cached)
+        converter.add_optional([Call(_fill_cache, cached, wrapped, calls, label="<results of an lru_cache>")])
     return then(_rebuild.lru_cache, (options["maxsize"], options["typed"], wrapped), _rebuild.set_fields, attributes)
+
+
+def _fill_cache(cached: Any, inner: Any, calls: list[tuple[tuple[Any, ...], dict[str, Any], Any]]) -> None:
+    """A cache takes only what its function returns, so the partial inside it is given other functions for a moment."""
+    method = inner.func
+    try:
+        for args, kwargs, result in calls:
+            inner.__setstate__((lambda result, /, *_, **__: result, (result,), None, None))
+            cached(*args, **kwargs)
+    finally:
+        inner.__setstate__((method, (), None, None))
 
 
 def _cached_property(descriptor: Any, converter: Converter) -> Reduction:

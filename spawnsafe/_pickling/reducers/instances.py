@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections import OrderedDict
 from typing import Any
 
@@ -140,12 +141,18 @@ def _memory_view(view: memoryview, converter: Converter) -> Reduction:
     return memoryview.cast, (Call(memoryview, view.tobytes()), view.format, *([view.shape] if view.ndim != 1 else []))
 
 
+def _struct(layout: struct.Struct, converter: Converter) -> Reduction:
+    converter.note("rebuilt", layout)
+    return struct.Struct, (layout.format,)
+
+
 BY_TYPE: dict[type, Conversion] = {
     type(getattr(base(), kind)()): functools.partial(_view, base, kind)
     for base in (dict, OrderedDict)
     for kind in ("keys", "values", "items")
 }
 BY_TYPE[memoryview] = _memory_view
+BY_TYPE[struct.Struct] = _struct
 
 
 def for_class(cls: type) -> Conversion | None:

@@ -1,4 +1,4 @@
-"""Modules and functions that torch has rewritten (parametrized, scripted, traced or compiled), and optimizers."""
+"""Modules and functions that torch has rewritten (parametrized, scripted, traced or compiled), DDP and optimizers."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import definer, fields, pickles_itself
 from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
+from spawnsafe._pickling.destination import Destination
 from spawnsafe._upstream import torch_internals
 
 
@@ -67,17 +68,27 @@ def _compile_context(context: Any, converter: Converter) -> Reduction:
 
 def _data_pipe_wrapper(wrapper: Any, converter: Converter) -> Reduction:
     """Send a DataLoader's wrapper as a plain object. Its own pickle would unshare what the DataPipe shares."""
-    if not converter.start.has_parents_state or not converter.destination.is_child:
+    if not converter.is_like_fork:
         return converter.ask(wrapper)
     return then(_rebuild.blank, (type(wrapper), (), {}), _rebuild.set_fields, vars(wrapper))
 
 
 def _optimizer(optimizer: Any, converter: Converter) -> Reduction:
     """Send all of an optimizer. Its `__getstate__` drops hooks, a scheduler's patch and a subclass's attributes."""
-    if not converter.start.has_parents_state or not converter.destination.is_child:
+    if not converter.is_like_fork:
         return converter.ask(optimizer)
     arguments = type(optimizer), torch_internals.runs_step_hooks(optimizer)
     return then(torch_internals.blank_optimizer, arguments, _rebuild.set_fields, fields(optimizer))
+
+
+def _distributed_model(model: Any, converter: Converter) -> Reduction:
+    """Send a DDP wrapper in a result without its process group, which the parent lacks. It just calls its module."""
+    if converter.destination is not Destination.PARENT:
+        return converter.ask(model)
+    state = {**vars(model), **dict.fromkeys(("process_group", "reducer", "logger"))}
+    if type(model).forward is sys.modules["torch"].nn.parallel.DistributedDataParallel.forward:
+        state["forward"] = model.module
+    return then(_rebuild.blank, (type(model), (), {}), _rebuild.set_fields, state)
 
 
 def for_class(cls: type) -> Conversion | None:
@@ -93,6 +104,8 @@ def for_class(cls: type) -> Conversion | None:
         return _script_method
     if torch_internals.is_data_pipe_wrapper(cls):
         return _data_pipe_wrapper
+    if issubclass(cls, ddp := torch.nn.parallel.DistributedDataParallel) and not pickles_itself(cls, ddp):
+        return _distributed_model
     is_optimizer = issubclass(cls, torch.optim.Optimizer) and not definer(cls, "__getattr__")  # or it is a wrapper
     if is_optimizer and not pickles_itself(cls, torch.optim.Optimizer, ("__reduce_ex__", "__reduce__", "__getstate__")):
         return _optimizer
