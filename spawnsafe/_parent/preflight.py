@@ -21,6 +21,7 @@ from spawnsafe._pickling.destination import Destination, Start
 from spawnsafe._pickling.pack import Packer, Payload, can_overflow_stack
 from spawnsafe._pickling.stock import StockCheck, TorchCannotSend
 from spawnsafe._project import main_script
+from spawnsafe._project.likely_code import LikelyCode
 from spawnsafe._project.receiver_imports import ReceiverImports, is_registered_by_value
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report
@@ -108,7 +109,9 @@ def _as_torch_would(packer: Packer, request: Request) -> Prepared:
         payload.close()
         raise TorchCannotSend("torch can't pickle what is sent")
     if request.options.inherit.on is None:
-        names = [*check.doubtful_names, *manifest.names_to_confirm(payload.converter.reachable)]
+        unbound = manifest.names_to_confirm(payload.converter.reachable)
+        likely = unbound and manifest.names_to_confirm(LikelyCode(payload.converter.code, packer.start.packages))
+        names = [*check.doubtful_names, *(name for name in unbound if name in likely)]
         # Confirming a name imports its module, which the program has asked us not to do.
         packer.receiver.names_to_confirm = [each for each in names if not is_registered_by_value(each[0])]
     return prepared

@@ -227,7 +227,7 @@ class Supervisor(abc.ABC):
             notes = diagnosis.notes(self.monitor, cause, others, self._memory_kills)
             notes += self._start_notes if cause.text else []
             if state := self.status.read_all(Status.STATE).get(cause.rank):
-                notes += manifest.failure_notes(state)
+                notes += manifest.failure_notes(state, cause.summary)
             diagnosis.add_notes(self.pending_error, notes + lost_peer_notes)
             self.release()
 

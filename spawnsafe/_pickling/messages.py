@@ -26,6 +26,7 @@ from spawnsafe._pickling.pack import Payload
 from spawnsafe._pickling.reducers import CODE_TYPES, find_code_conversion, inferred, modules
 from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._pickling.tracing_pickler import TracingPickler
+from spawnsafe._project.likely_code import LikelyCode
 from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._project.receiver_imports import ReceiverImports, resolves
 from spawnsafe._rebuild import MAIN_NAMES
@@ -177,8 +178,7 @@ def for_another_pickler(task: Any, writer: Any) -> Any:
     imports = sent_connections.get(writer)
     if imports is None or imports.state_step is None or imports.script is None or task is None:
         return task
-    (reachable := ReachableCode()).add(task)
-    lacks_globals = any(inferred.missing_globals(reachable, imports.script))
+    lacks_globals = inferred.torch_would_fail(LikelyCode([(task, False)]), imports.script)
     return Call(_rebuild.last, imports.state_step(imports), task) if lacks_globals else task
 
 
@@ -200,6 +200,8 @@ def _missing_globals(pickler: _MessagePickler, imports: ReceiverImports) -> list
     if key not in imports.missing_globals:
         (reachable := ReachableCode()).add_sent_code(pickler.by_name)
         names = [read.name for read in inferred.missing_globals(reachable, imports.script)] if imports.script else []
+        if names and imports.script and not inferred.torch_would_fail(LikelyCode(pickler.by_name), imports.script):
+            names = []
         imports.missing_globals[key] = names, pickler.by_name
     return imports.missing_globals[key][0]
 

@@ -84,7 +84,7 @@ def assigns_own_dict(cls: type) -> bool:
 class AttributeUses(NamedTuple):
     # Each dotted name that code loads or imports, in parts. A relative import's first part starts with dots.
     read: tuple[tuple[str, ...], ...]
-    assigned: frozenset[tuple[str, ...]]  # the same for what it assigns; one that is computed starts with ""
+    assigned: frozenset[tuple[str, ...]]  # the same for what it assigns. In both, one that is computed starts with ""
 
     @property
     def written(self) -> set[str]:
@@ -100,7 +100,9 @@ def attribute_uses(code: types.CodeType) -> AttributeUses:
     for step in dis.get_instructions(code):
         if step.opname == "STORE_ATTR":
             written.add((*(chain or [""]), step.argval))
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and chain:
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            if chain is None:
+                chains.append(chain := [""])
             chain.append(step.argval)
         elif step.opname.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")):
             chains.append(chain := [step.argval if type(step.argval) is str else step.argval[-1]])

@@ -43,6 +43,8 @@ class Script:
     setters: dict[str, set[str]] = field(default_factory=dict)
     # For each global, the names of the functions that test whether it exists.
     testers: dict[str, set[str]] = field(default_factory=dict)
+    binders: set[str] = field(default_factory=set)  # the functions that write to `globals()`
+    read_only_on_errors: set[str] = field(default_factory=set)  # what its functions read only in `except` clauses
 
     def binds(self, name: str) -> bool:
         """Return whether an import is sure to bind the name."""
@@ -174,9 +176,13 @@ def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
         if node.lineno != launch_line and not any(node.lineno in lines for lines in script.guarded_lines)
     }
+    handling = {node for each in ast.walk(tree) if isinstance(each, ast.ExceptHandler) for node in ast.walk(each)}
+    in_functions = {node for each in ast.walk(tree) if isinstance(each, _SCOPES) for node in ast.walk(each)}
+    script.read_only_on_errors = _ids(handling) - _ids(in_functions - handling)
     for function in ast.walk(tree):
         if isinstance(function, _FUNCTIONS):
             nodes = [node for statement in function.body for node in _in_scope(statement)]
+            script.binders.update([function.name] * any(map(_writes_to_globals, nodes)))
             for name in _tested_for_existence(nodes):
                 script.testers.setdefault(name, set()).add(function.name)
             declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
@@ -201,8 +207,17 @@ def _tested_for_existence(nodes: list[ast.AST]) -> Iterator[str]:
             yield from (part.value for part in parts if isinstance(part, ast.Constant) and type(part.value) is str)
 
 
+def _writes_to_globals(node: Any) -> bool:
+    is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    return (is_store or getattr(node, "attr", "") == "update") and "globals" in _names(node.value)
+
+
 def _names(*roots: ast.AST) -> set[str]:
-    return {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
+    return _ids(node for root in roots for node in ast.walk(root))
+
+
+def _ids(nodes: Iterable[ast.AST]) -> set[str]:
+    return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
 def _lines(statements: list[ast.stmt]) -> range:

@@ -45,6 +45,8 @@ class ReachableCode:
     A method counts as reached once reached code mentions its name. Until then it waits.
     """
 
+    _only_if_named: tuple[str, ...] = ()
+
     def __init__(self, packages: frozenset[str] = frozenset()) -> None:
         self.functions: list[types.FunctionType] = []
         self.classes: list[type] = []
@@ -66,7 +68,7 @@ class ReachableCode:
         while pending:
             for function in self._functions_in(pending.pop()):
                 self.functions.append(function)
-                pending += self._mention(names_in(function.__code__))
+                pending += self._mention(self._names_in(function.__code__, function.__globals__))
                 pending += self._follow(function)
 
     def add_sent_code(self, code: Iterable[tuple[Any, bool]]) -> None:
@@ -78,7 +80,7 @@ class ReachableCode:
         """Reach the waiting methods whose names the libraries in use mention, as they do their callbacks'."""
         for module in list(self.modules) if self._waiting_methods else ():
             if not is_core(module) and not self._is_project(module) and (code := module_code(module)) is not None:
-                self.add(*self._release(names_in(code) - _DYNAMIC_LOOKUPS))
+                self.add(*self._release(self._names_in(code, namespace_of(sys.modules[module]))))
 
     def add_all_that_may_be_used(self) -> None:
         """Reach every method too, and each global that code could find by a name which it computes or shares."""
@@ -137,6 +139,9 @@ class ReachableCode:
                 yield from self._read(namespace, name, code)
                 found = namespace.get(name)
 
+    def _names_in(self, code: types.CodeType, namespace: dict[str, Any]) -> set[str]:
+        return names_in(code)
+
     def _mention(self, names: set[str]) -> list[Any]:
         self.mentioned |= names
         return self._release(set(self._waiting_methods) if names & _DYNAMIC_LOOKUPS else names)
@@ -160,7 +165,8 @@ class ReachableCode:
                 continue
             # Python calls special methods, and a library calls the methods that override its own.
             overrides = any(name in vars(base) for base in cls.__mro__ if base not in own)
-            if name.startswith("__") or overrides or is_dynamic or name in self.mentioned:
+            is_implied = (name.startswith("__") or overrides) and name not in self._only_if_named
+            if is_implied or is_dynamic or name in self.mentioned:
                 yield member
             else:
                 self._waiting_methods.setdefault(name, []).append(member)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from spawnsafe._state import findings, logs, providers, random_streams, settings
 from spawnsafe._state.checksums import checksums, digest, is_changed_in_place
 from spawnsafe._state.discovery import modules_to_send, state_by_path
 from spawnsafe._state.libraries import libraries_beside
+from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import global_uses
 
 _NAMES_SHOWN, _MOST_READS = 8, 300
@@ -63,10 +65,11 @@ def lacked_by(child: Manifest) -> list[str]:
     return _differences({piece: checksums(value) for piece, value in values.items()}, child, values, project)
 
 
-def failure_notes(child: Manifest) -> list[str]:
+def failure_notes(child: Manifest, error: str) -> list[str]:
     """Return the note for the error of a rank that has failed. The rank may have assigned a value itself."""
     with contextlib.suppress(Exception):  # nothing may hide the rank's own error
-        if found := lacked_by(child):
+        unbound = mp_internals.script_globals().keys() & re.findall(r"name '(\w+)' is not defined", error)
+        if found := [*(f"__main__.{name}" for name in unbound), *lacked_by(child)]:
             more = f" and {len(found) - _NAMES_SHOWN} more" * (len(found) > _NAMES_SHOWN)
             return [
                 f"When it failed, the rank lacked the parent's value of {', '.join(found[:_NAMES_SHOWN])}{more}.\n"

@@ -15,6 +15,7 @@ from typing import Any
 from spawnsafe._base.inspection import globals_read
 from spawnsafe._pickling.converter import Call, Converter
 from spawnsafe._pickling.reducers.modules import globals_for, provide, resolve_lazy_import, submodule_imports
+from spawnsafe._project.likely_code import LikelyCode
 from spawnsafe._project.main_script import Script
 from spawnsafe._project.reachable import ReachableCode, Read
 from spawnsafe._project.receiver_imports import module_code
@@ -32,7 +33,18 @@ def for_child(converter: Converter) -> list[Call]:
     """Return the steps that supply what the code of a whole pass reads."""
     converter.reachable.add_sent_code(converter.code)
     converter.reachable.add_methods_named_by_libraries()
+    script = converter.receiver.script
+    is_choosing = script and converter.on_conversion and any(missing_globals(converter.reachable, script))
+    if script and is_choosing and not torch_would_fail(LikelyCode(converter.code, converter.start.packages), script):
+        return imports_for(converter.reachable, converter)
     return _steps(converter)
+
+
+def torch_would_fail(code: LikelyCode, script: Script) -> bool:
+    """Return whether a child with torch's start is likely to read a global of the script that it lacks."""
+    if any(function.__code__.co_name in script.binders for function in code.functions):
+        return False
+    return any(read.name not in script.read_only_on_errors for read in missing_globals(code, script))
 
 
 def from_script(function: types.FunctionType, converter: Converter) -> list[Call]:
