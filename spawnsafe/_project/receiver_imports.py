@@ -7,7 +7,7 @@ import importlib.machinery
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from spawnsafe._base.inspection import namespace_of
@@ -32,6 +32,7 @@ class ReceiverImports:
         self.names_to_confirm: list[tuple[str, str]] = []
         # The script's globals that `inherit` has brought, which a task need not bring again.
         self.inherited: frozenset[str] | None = None
+        self._inherited_by_earlier: frozenset[str] | None = None
         # For a pool's worker with torch's start: gives the step that makes it fetch the parent's state.
         self.state_step: Callable[[ReceiverImports], Any] | None = None
         self.has_earlier = False  # whether another child already reads the same queue
@@ -43,12 +44,16 @@ class ReceiverImports:
         """Describe a receiver that has every name that this process has, as plain pickle assumes."""
         return cls(None, trusting=True, trusts_main=True)
 
+    def inherit(self, names: Iterable[str]) -> None:
+        """Note globals that the parent's state brings."""
+        self.inherited = frozenset(names).union(self.inherited or ())
+        if self._inherited_by_earlier is not None:
+            self.inherited &= self._inherited_by_earlier
+
     def reads_beside(self, earlier: ReceiverImports | None) -> None:
         """Allow for an earlier reader of the same queue, which lacks the globals that were defined after its start."""
         if earlier is not None and earlier is not self:
-            self.has_earlier, self.state_step = True, earlier.state_step
-        if self.inherited and earlier is not None and earlier.inherited is not None:
-            self.inherited &= earlier.inherited
+            self.has_earlier, self.state_step, self._inherited_by_earlier = True, earlier.state_step, earlier.inherited
 
     def doubts(self) -> tuple[object, ...]:
         """Return what only a child's import can settle: whether the script is guarded, and whether it binds names."""

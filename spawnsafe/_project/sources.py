@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from spawnsafe._platform import system
-from spawnsafe._project import main_guard
+from spawnsafe._project import constants, main_guard
 from spawnsafe._project.functions import CODE_TYPES, functions_of_module, layers_of
 from spawnsafe._project.modules import Project
 from spawnsafe._upstream import mp_internals
@@ -137,6 +137,7 @@ class KeptFinder:
 
     def __init__(self, file: system.InheritedFile, first_import: float) -> None:
         self.first_import = first_import
+        self.script_constants: constants.Constants = ()
         with open(file.fd, "rb"), mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ) as data:
             self._modules: dict[str, tuple[str, Any, bytes]] = marshal.loads(data)
 
@@ -158,7 +159,7 @@ class KeptFinder:
         script = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
         vars(script).update(__file__=spec.origin, __loader__=spec.loader, __cached__=None, __package__=spec.parent)
         script.__spec__ = spec if module else None
-        exec(getattr(spec.loader, _CODE), vars(script))
+        constants.run(getattr(spec.loader, _CODE), vars(script), self.script_constants)
         mp_internals.set_script(script)
         script.__name__ = "__main__"  # as under fork, since it names loggers and the entries of registries
         _rename_definitions(vars(script).values())

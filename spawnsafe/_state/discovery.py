@@ -47,6 +47,7 @@ _PYTHONS_NAMES |= {"annotations", "annotate", "warningregistry", "slots", "slotn
 _PYTHONS_NAMES |= {"conditional_annotations", "dataclass_fields"}
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, set, collections.deque)
+_PLAIN_DATA = frozenset({*ATOMS, *_DICTS, *_SEQUENCES})
 _LOCKS = {LOCK: _rebuild.lock, RLOCK: _rebuild.rlock}
 
 
@@ -92,6 +93,8 @@ class Owner(NamedTuple):
 class Plan:
     # Each object that has a counterpart, with the call that finds the counterpart, by the object's id.
     counterparts: dict[int, tuple[object, Call]] = field(default_factory=dict)
+    # No import may come after the settings, which it could overrule.
+    imports: list[Step] = field(default_factory=list)
     # Numbers, strings and counterparts come first, because loading a copy may run code that reads them.
     simple: list[Step] = field(default_factory=list)
     copies: list[Step] = field(default_factory=list)
@@ -127,6 +130,7 @@ def state_of_class(cls: type, project: Project) -> dict[str, Any]:
         if is_dunder(name) or name.startswith("_abc_") or isinstance(cls, enum.EnumMeta):
             # A library's metaclass keeps its workings under names like `__pydantic_fields__`.
             is_own = _is_own_dunder(name, value) and ("_" not in name[2:-2] or _module_mentions(cls.__module__, name))
+            is_own |= isinstance(cls, enum.EnumMeta) and name[-1] != "_" and type(value) in _PLAIN_DATA
             wanted = is_own or (not isinstance(value, type) and project.owns(value))
         else:
             is_code = callable(unwrap_descriptor(value))
@@ -138,7 +142,7 @@ def state_of_class(cls: type, project: Project) -> dict[str, Any]:
 
 def _is_own_dunder(name: Any, value: Any) -> bool:
     """Whether plain data has a name like `__registry__`, which neither Python nor its standard library has given it."""
-    is_plain = type(value) in (*ATOMS, *_DICTS, *_SEQUENCES) and type(name) is str
+    is_plain = type(value) in _PLAIN_DATA and type(name) is str
     return is_plain and is_dunder(name) and name[2:-2] not in _PYTHONS_NAMES
 
 
@@ -215,6 +219,7 @@ class Discovery:
             target, source = Call(_received.namespace, globals_for(namespace, self._converter)[0]), None
         else:  # the code that is sent brings the globals that it reads
             return []
+        self.plan.imports += _silent_steps([source] if source else [])
         if code := sources.code_of(namespace):
             self._conditional[id(namespace)] = conditional_names(code)
         owner, imported, unbound, unread = Owner(target, source, "item", name, (namespace, "")), {}, {}, []
@@ -370,7 +375,7 @@ class Discovery:
                 self._confirm_branch(owner, key, defined)
             if is_function and outer.__code__.co_filename == functools.__file__ and "registry" in vars(outer):
                 return step._replace(call=Call(fields.register_overloads, place, dict(outer.registry)))
-            if not is_simple(defined.__defaults__):
+            if defined.__defaults__ or defined.__kwdefaults__:
                 defaults = {key: (defined.__defaults__, defined.__kwdefaults__)}
                 self.plan.last.append(Step(Call(fields.set_defaults, *place[:2], defaults), step.path, silent=True))
             return step._replace(call=Call(fields.expect, place, described))  # a library's decorator made it

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +15,8 @@ from spawnsafe._base.options import Inherit, pass_on
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer
 from spawnsafe._pickling.reducers.files import is_abstract_stream
-from spawnsafe._platform import signal_handlers
-from spawnsafe._project import sources
+from spawnsafe._platform import signal_handlers, system
+from spawnsafe._project import constants, sources
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import is_registered_by_value
 from spawnsafe._state import distributed, fields, fork_hooks, logs, providers, random_streams, settings
@@ -32,9 +34,11 @@ class BeforeImport:
     log_files: tuple[str, ...]
     group: distributed.GroupStandIn | None
     packages: frozenset[str]
+    script_constants: constants.Constants
 
     def __call__(self) -> sources.KeptFinder:
         sys.meta_path.insert(0, self.code)
+        self.code.script_constants = self.script_constants
         logs.keep_files(self.log_files)
         fork_hooks.drop_while_loading(self.packages)
         if self.group is not None:
@@ -67,6 +71,7 @@ class ParentState:
         last |= {name: Call(restore) for name, restore in random_streams.capture(start.for_ranks).items()}
         last |= {f"signal {number}": Call(signal_handlers.install, {number: each}) for number, each in handlers.items()}
         last |= {f"sys.{name}": Call(setattr, sys, name, each) for name, each in streams.items()}
+        last |= {f"sys.{name}": Call(_redirect, name, file) for name, file in _redirections()}
         if start.for_ranks:
             last["logging.basicConfig"] = Call(logs.replace_handlers_on_basic_config)
         captured.last += _steps(last)
@@ -77,7 +82,9 @@ class ParentState:
             logs.append_from_now_on(stream, path)
         group = None if self._for_ranks else distributed.default_group()
         project = self._captured.project
-        return BeforeImport(sources.KeptSources.of(project), tuple(logs.files()), group, project.packages)
+        code = sources.code_of(script := project.modules.get("__main__", {}))
+        values = constants.of(code, script) if code else ()
+        return BeforeImport(sources.KeptSources.of(project), tuple(logs.files()), group, project.packages, values)
 
     def write(self, packer: Packer, writer: Writer) -> None:
         self._code_of_root = StateWriter(self._captured, packer, writer).write()
@@ -126,6 +133,21 @@ def _own_streams(project: Project) -> dict[str, Any]:
     """
     own = [(name, each) for name in ("stdout", "stderr") if project.owns(type(each := getattr(sys, name)))]
     return {name: each for name, each in own if is_abstract_stream(type(each)) or not isinstance(each, io.IOBase)}
+
+
+def _redirections() -> Iterator[tuple[str, system.InheritedFile]]:
+    """Yield the standard streams that the program has replaced with a file, as `redirect_stdout` does."""
+    for name in ("stdout", "stderr") if system.HAS_FORK else ():
+        with contextlib.suppress(OSError, ValueError):
+            if type(stream := getattr(sys, name)) is io.TextIOWrapper and stream.fileno() > 2:
+                stream.flush()
+                yield name, system.InheritedFile(stream.fileno())
+
+
+def _redirect(name: str, file: system.InheritedFile) -> None:
+    (stream := getattr(sys, name)).flush()
+    os.dup2(file.fd, stream.fileno())
+    os.close(file.fd)
 
 
 def _reset_stream(name: str, type_name: str) -> None:

@@ -132,12 +132,11 @@ class StateWriter:
             raise AssertionError("the calls that find counterparts hold only names and code")
         self._writer.pickler.alias(plan.counterparts.values())
         self._writer.try_write(inferred.imports_for(state.usage.code, self._converter), "")
-        self._write_steps([*state.settings, *plan.simple])
+        self._write_steps([*plan.imports, *state.settings, *plan.simple])
         failed = self._write_steps(plan.copies)
         for step in failed:
             self._write_stand_in(step, "not-inherited")
-        if receiver.inherited is None:
-            receiver.inherited = frozenset(filter(None, map(_script_global, plan.copies)))
+        receiver.inherit(filter(None, map(_script_global, plan.copies)))
         # Making a class by value runs `__init_subclass__`, which may count or register it a second time.
         again = [step._replace(call=Call(step.call.function, *step.call.args)) for step in plan.simple]
         self._write_steps([*(again if self._made_a_class() else ()), *plan.last, *state.providers])
@@ -179,7 +178,10 @@ class StateWriter:
             converter.imported_anyway = {*script.imported_names, *(name.partition(".")[0] for name in imported)}
         small, others = self._split_by_size(self._plan.unread)
         converter.speculating = True
-        for step in others + self._write_steps(small):
+        failed, receiver = self._write_steps(small), self._packer.receiver
+        written = set(map(_script_global, small)) - set(map(_script_global, failed))
+        receiver.inherit(filter(None, written))
+        for step in others + failed:
             self._payload.not_inherited.append(NotInherited("unread", step.path, type(step.value), matters=False))
             self._write_stand_in(step, "unread")
         self._write_optional_steps()

@@ -116,7 +116,9 @@ def _global_steps(
     if not present:
         reads = {name: resolve_lazy_import(value) for name, value in globals_read(function).items()}
         imports = submodule_imports(function.__code__, list(reads.values()), converter)
-        return imports + [provide(module_globals, name, value, converter) for name, value in reads.items()]
+        is_task = converter.destination is Destination.MESSAGE and namespace.get("__name__") in MAIN_NAMES
+        known = converter.receiver.inherited or () if is_task else ()
+        return imports + [provide(module_globals, name, reads[name], converter) for name in reads if name not in known]
     if converter.receiver.trusts_main:
         return []
     if namespace["__name__"] in MAIN_NAMES:
