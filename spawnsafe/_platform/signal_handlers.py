@@ -6,6 +6,9 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
+SETTER = signal, "signal"  # the place of the function that sets a handler
+of = signal.getsignal
+
 
 def installed() -> dict[int, Any]:
     """Return the handlers that Python code has installed, by the signal's number."""

@@ -13,7 +13,6 @@ import io
 import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -25,7 +24,7 @@ from typing import IO, Any
 
 import wrapt
 
-from spawnsafe._platform import running_child, system
+from spawnsafe._platform import running_child, signal_handlers, system
 from spawnsafe._project.modules import when_imported
 from spawnsafe._project.origin import is_project
 from spawnsafe._project.private_copies import PrivateCopies, tracing
@@ -212,7 +211,7 @@ def _register_exit_handler(stock: Any, function: Any, /, *args: Any, **kwargs: A
 def _set_signal_handler(stock: Any, signalnum: int, handler: Any) -> Any:
     """Leave the project's handlers to the parent's state, which has those that are still set."""
     is_projects = is_project(getattr(handler, "__globals__", {}))
-    return signal.getsignal(signalnum) if is_projects else stock(signalnum, handler)
+    return signal_handlers.of(signalnum) if is_projects else stock(signalnum, handler)
 
 
 def _lock(stock: Any, *args: Any) -> None:
@@ -245,7 +244,7 @@ _REPLACEMENTS: dict[tuple[Any, str], Any] = {
     (os, "symlink"): _link,
     (os, "system"): _skip_command,
     (shutil, "rmtree"): _skip_for_parents,
-    (signal, "signal"): _set_signal_handler,
+    signal_handlers.SETTER: _set_signal_handler,
     (subprocess.Popen, "__init__"): _start_process,
     (threading.Thread, "start"): _start_thread,
 }
