@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib.machinery
 import os
 import re
 import site
@@ -51,6 +52,13 @@ def is_project(module: str | Mapping[str, Any], packages: frozenset[str] = froze
         name = getattr(namespace.get("__spec__"), "name", name)
         return type(file) is not str or _is_project_file(name, file, packages)
     return type(file) is str and bool(os.path.dirname(file)) and _is_project_file(name, file, packages)
+
+
+def is_project_package(name: str) -> bool:
+    """Return whether importing a top-level name would find the project's code. It need not have been imported."""
+    spec = None if is_core(name) else importlib.machinery.PathFinder.find_spec(name)
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return is_project(name) or any(not is_installed(place) for place in places if place)
 
 
 def is_core(module: str) -> bool:

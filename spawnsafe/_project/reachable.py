@@ -7,6 +7,7 @@ import gc
 import heapq
 import itertools
 import logging
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import names_in, namespace_of
 from spawnsafe._project.functions import attribute_uses
-from spawnsafe._project.origin import is_core, is_project
+from spawnsafe._project.origin import is_core, is_project, is_project_package
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream import mp_internals
@@ -93,13 +94,27 @@ class ReachableCode:
                 self._read_all(
                     namespace, set(namespace) if by_any_name else namespace.keys() & {*self.mentioned, "__getattr__"}
                 )
+            in_queries = set(re.findall(r"@(\w+)", " ".join(self.mentioned)))  # as in `frame.query("a in @keep")`
             for function in list(self.functions):
+                self._read_all(function.__globals__, in_queries)
                 if not {"globals", "eval", "exec"}.isdisjoint(global_uses(function.__code__).read):
                     self._read_all(function.__globals__, set(function.__globals__))
             if not self.mentioned.isdisjoint(("__main__", "__globals__", "f_globals")):
                 self._read_all(script := mp_internals.script_globals(), set(script))
             if count == (len(self.functions), len(self.reads)):
                 return
+
+    def imports_unloaded_module(self) -> bool:
+        """Whether reached code imports a module of the project that this process has not."""
+        for function in self.functions:
+            chains = attribute_uses(function.__code__).read
+            for module, name in (chain for chain in chains if len(chain) == 2 and (chain[0], "") in chains):
+                if not (found := namespace_of(_imported_module(module, function.__globals__))):
+                    if module.startswith(".") or is_project_package(module.partition(".")[0]):
+                        return True
+                elif name and name not in found and "__path__" in found and self._is_project(found):
+                    return True
+        return False
 
     def _add_code_found_at_run_time(self) -> None:
         if "__subclasses__" in self.mentioned:
@@ -108,7 +123,7 @@ class ReachableCode:
             modules = (module for name, module in sys.modules.copy().items() if name not in MAIN_NAMES)
             self.add(*(module for module in modules if self._is_project(namespace_of(module))))
             for function in self.functions:
-                if {"modules", "__name__"} <= set(function.__code__.co_names):
+                if "modules" in (names := function.__code__.co_names) and {"__name__", "__module__"} & set(names):
                     self._module_objects[id(function.__globals__)] = function.__globals__
 
     def _read_all(self, namespace: dict[str, Any], names: set[str]) -> None:

@@ -35,7 +35,7 @@ def checksums(root: Any, thorough: bool = False) -> frozenset[int]:
             leaves, inner = _contents(value)
             if thorough:
                 leaves += _further_contents(value, room)
-                room -= value.nbytes if _is_array(value) else 0
+                room -= _compared_bytes(value)
             found.update(zlib.crc32(f"{path}:{leaf}".encode(errors="replace")) for leaf in leaves)
             if inner and depth < _MOST_DEPTH and id(value) not in seen and len(pending) < _MOST_LEAVES:
                 seen.add(id(value))
@@ -64,7 +64,7 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
     if cls in CODE_TYPES or issubclass(cls, type):
         # Without the bytecode, which pytest rewrites in the parent alone.
         return [list(map(_code_name, layers_of(value)))], []
-    if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if _is_tensor(value):
         # Its values may be random or on a device, so count the changes in place. A rank adds its own.
         return [value.shape, value.dtype, *range(min(value._version, _MOST_ITEMS) + 1)], []
     if _is_array(value):
@@ -97,12 +97,23 @@ def _is_array(value: Any) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
+def _is_tensor(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _compared_bytes(value: Any) -> int:
+    if _is_tensor(value) and value.is_cpu and value.layout is sys.modules["torch"].strided and not value.is_nested:
+        return value.untyped_storage().nbytes()
+    return value.nbytes if _is_array(value) else 0
+
+
 def _further_contents(value: Any, room: int) -> list[object]:
-    """Return what a sample of the first items would miss: all of an array or of plain data, and a tensor's values."""
+    """Return what a sample of the first items would miss: all of an array, of a tensor or of plain data."""
     cls = type(value)
-    if issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
-        has_values = value.is_cpu and value.layout is sys.modules["torch"].strided and not value.is_nested
-        return [zlib.crc32(storage_memory(value.untyped_storage())[:_MOST_BYTES])] if has_values else []
+    if _is_tensor(value) and _compared_bytes(value):
+        memory = storage_memory(value.untyped_storage()).cast("B")
+        sample = memory if len(memory) <= room else memory[:: len(memory) // _MOST_BYTES | 1].tobytes()
+        return [xxhash.xxh3_64_intdigest(sample)]
     if _is_array(value) and not value.dtype.hasobject:
         compared = value if value.nbytes <= room else value.flat[:: value.size // _MOST_ITEMS + 1]
         return [xxhash.xxh3_64_intdigest(compared.tobytes())]

@@ -67,6 +67,8 @@ class ParentState:
         # Last, because restoring a library may set a logger's level.
         logging = providers.Provider(lambda: logs.capture(captured.counterparts), _rebuild.ignore, "logging")
         self._capture("logging", logging)
+        usage.code.add(captured.settings, captured.providers)
+        usage.complete()
         last = settings.capture_modes(start.for_ranks)
         last |= {name: Call(restore) for name, restore in random_streams.capture(start.for_ranks).items()}
         last |= {f"signal {number}": Call(signal_handlers.install, {number: each}) for number, each in handlers.items()}
@@ -94,7 +96,7 @@ class ParentState:
         code = self._captured.usage.code
         before = len(code.reads), self._captured.usage.modules()
         code.add_sent_code(self._code_of_root)
-        code.add_all_that_may_be_used()
+        self._captured.usage.complete()
         return before != (len(code.reads), self._captured.usage.modules())
 
     def edited_files(self) -> list[str]:

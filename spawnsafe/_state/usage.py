@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import dis
+import functools
+import inspect
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,12 +28,25 @@ class Usage:
     def __init__(self, project: Project, script: Script | None, roots: Iterable[Any], runs_anything: bool) -> None:
         self._project, self._script, self._runs_anything = project, script, runs_anything
         self.code = ReachableCode(project.packages)
+        self._on_import = ReachableCode(project.packages)  # from the tops of the modules that the script imports late
         self.code.add(*roots)
-        self.code.add_all_that_may_be_used()
         # What any function of the script loads as a global.
         main = project.modules.get("__main__", {}) if runs_anything and script else {}
         codes = [function.__code__ for function in functions_of_module(main) if function.__globals__ is main]
         self._loaded = {name for code in codes for name in global_uses(code).read}
+
+    def complete(self) -> None:
+        """Finish the search, once `code` has all its roots."""
+        self.code.add_all_that_may_be_used()
+        # A module that this process has never imported has no functions to search.
+        self._runs_anything = self._runs_anything or self.code.imports_unloaded_module()
+        if not self._runs_anything:
+            early = self._imported_with(self._script.imported_names if self._script else (), set()) or set()
+            for name in self.modules() - early - {"__main__"}:
+                if code := sources.code_of(namespace := self._project.modules[name]):
+                    top, loaded = _top_of(code)
+                    called = filter(callable, map(namespace.get, loaded))
+                    self._on_import.add(types.FunctionType(top, namespace), *called)
 
     def is_read(self, namespace: dict[str, Any], name: str) -> bool:
         """Whether code that is sent, or code that it calls, reads a global."""
@@ -37,7 +54,8 @@ class Usage:
 
     def is_wanted(self, namespace: dict[str, Any], name: str, is_bound_by_import: bool) -> bool:
         """Whether a global must be sent, however large it is."""
-        if self.is_read(namespace, name) or (self._runs_anything and is_bound_by_import):
+        is_read = self.is_read(namespace, name) or (id(namespace), name) in self._on_import.reads
+        if is_read or (self._runs_anything and is_bound_by_import):
             return True
         return not is_bound_by_import and not self._loaded.isdisjoint((name, "globals", "eval", "exec"))
 
@@ -45,15 +63,32 @@ class Usage:
         """Return the modules that a child is to import: those that it uses, and those that it would import anyway."""
         everything = set(self._project.modules)
         words = {*(self._script.imported_names if self._script else ()), *self.code.mentioned}
-        found = {"__main__", *(self.code.modules & everything)}
-        new = found - set(MAIN_NAMES)
-        while not self._runs_anything and _DYNAMIC_IMPORTS.isdisjoint(words):
+        found = None if self._runs_anything else self._imported_with(words, self.code.modules & everything)
+        return found or everything
+
+    def _imported_with(self, names: Iterable[str], used: set[str]) -> set[str] | None:
+        """Return the modules that these names and these modules lead to, or None if that may be any."""
+        words, found, new = set(names), {"__main__", *used}, used - set(MAIN_NAMES)
+        while _DYNAMIC_IMPORTS.isdisjoint(words):
             for name in new:
                 namespace = self._project.modules[name]
                 words.update(getattr(sources.code_of(namespace), "co_names", namespace), [name])
             parts = {part for word in words for part in word.split(".")}
-            new = {name for name in everything - found if name.rpartition(".")[2] in parts}
+            new = {name for name in self._project.modules.keys() - found if name.rpartition(".")[2] in parts}
             if not new and _DYNAMIC_IMPORTS.isdisjoint(words):
                 return found
             found |= new
-        return everything
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _top_of(code: types.CodeType) -> tuple[types.CodeType, list[str]]:
+    """Return a module's code without the functions that it defines, and the names that its top loads."""
+    return _without_functions(code), [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"]
+
+
+def _without_functions(code: Any) -> Any:
+    if type(code) is not types.CodeType:
+        return code
+    is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_name.startswith("<")
+    return None if is_function else code.replace(co_consts=tuple(map(_without_functions, code.co_consts)))

@@ -200,3 +200,23 @@ def test_pillow_reads_a_truncated_image_in_a_worker(inheriting):
             assert list(torch.utils.data.DataLoader([file.getvalue()[:2000]], **options)) == [((64, 64), None)]
     """
     inheriting(source, stock_says="truncated")
+
+
+def test_large_globals_that_only_a_resolver_or_a_query_reads(programs):
+    programs.script("""
+        import numpy, pandas, spawnsafe
+        from omegaconf import OmegaConf
+        from torch.utils.data import DataLoader
+
+        TABLE, KEEP = numpy.zeros(100_000), numpy.zeros(100_000)
+
+        def read(configs):
+            return configs[0].last, len(pandas.DataFrame({"a": [3.0, 5.0]}).query("a in @KEEP"))
+
+        if __name__ == "__main__":
+            TABLE[-1], KEEP[-1] = 4, 5
+            OmegaConf.register_new_resolver("last", lambda: int(TABLE[-1]))
+            dataset, context = [OmegaConf.create({"last": "${last:}"})], spawnsafe.get_context()
+            loader = DataLoader(dataset, num_workers=1, collate_fn=read, multiprocessing_context=context)
+            assert list(loader) == [(4, 1)]
+    """)

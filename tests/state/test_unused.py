@@ -1,5 +1,9 @@
 """What no worker seems to use costs little, and is never stale without a word."""
 
+import torch
+
+from spawnsafe._state.checksums import digest
+
 LATE = """
     import threading, torch
 
@@ -47,3 +51,10 @@ def test_a_large_string_that_no_code_reads_stays_behind(programs):
             report = spawnsafe.check(print, inherit=True)
             assert report.copied_bytes < 1 << 20 and [each.path for each in report.left_behind] == ["__main__.corpus"]
     """)
+
+
+def test_a_change_deep_in_a_tensor_changes_its_digest():
+    table = torch.zeros(1000, 100)
+    before = digest(table)
+    table.data[-1, -1] = 5
+    assert digest(table) != before == digest(torch.zeros(1000, 100))

@@ -9,6 +9,8 @@ import torch
 FOR_TRANSFORM, FOR_REGISTRY = numpy.zeros(100_000), numpy.zeros(100_000)
 MEAN = numpy.zeros(1)
 ROOT = "default"
+RECORDS = [{"label": 0, "id": n} for n in range(50_000)]
+ARGUMENTS = LABELS = None
 __registry__ = {}
 
 

@@ -1,6 +1,7 @@
 import builtins
 import functools
 import importlib
+import sys
 import types
 
 import numpy
@@ -9,6 +10,8 @@ import tables
 import tools
 from tables import Augmentation, Split, mean, root
 from torch.utils.data import DataLoader
+
+BY_MODULE = numpy.zeros(100_000)
 
 
 class Records:
@@ -28,6 +31,17 @@ def by_name(_):
     return repr(importlib.import_module("plug" + "ins".lower()).look())
 
 
+def by_a_late_import(_):
+    import never_imported
+
+    return repr(never_imported.look())
+
+
+class Builder:
+    def __call__(self, _):
+        return repr(getattr(sys.modules[self.__module__], "by_module".upper())[-1])
+
+
 def small_things(_):
     own = Augmentation.__scale__, Augmentation.settings(), Split.TRAIN.files, mean(), root(), tables.__registry__
     return repr((own, numpy.number_type, numpy.zeros(1).dtype, builtins.SEED))
@@ -41,5 +55,10 @@ if __name__ == "__main__":
     numpy.number_type = int
     numpy.zeros = functools.partial(numpy.zeros, dtype="f4")
     builtins.SEED = 3
-    for dataset, collate in [(Records(), None), (range(1), by_name), (range(1), small_things)]:
+    BY_MODULE[-1] = tables.RECORDS[-1]["label"] = 5
+    tables.ARGUMENTS, tables.LABELS = types.SimpleNamespace(size=4), {"a": 1}
+    import imported_late
+
+    collates = by_name, small_things, by_a_late_import, Builder(), imported_late.Sizes()
+    for dataset, collate in [(Records(), None), *((range(1), each) for each in collates)]:
         print(*DataLoader(dataset, num_workers=1, collate_fn=collate, multiprocessing_context=tools.context()))

@@ -1,0 +1,7 @@
+"""Only a worker imports this."""
+
+from tables import RECORDS
+
+
+def look():
+    return RECORDS[-1]
