@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import spawn
@@ -15,7 +17,7 @@ from spawnsafe._child.failure import MissingGlobalError
 from spawnsafe._ipc.payload_file import MappedPayload
 from spawnsafe._ipc.protocol import ChildConfig, ScriptImportError
 from spawnsafe._project.modules import when_imported
-from spawnsafe._project.sources import KeptFinder, sparing_files
+from spawnsafe._project.sources import KeptFinder, repeating
 from spawnsafe._received import received
 from spawnsafe._upstream import mp_internals
 
@@ -64,7 +66,9 @@ def _import_main_script(how: Mapping[str, str], kept: KeptFinder | None) -> None
 
 def _repeat_import(how: Mapping[str, str], kept: KeptFinder) -> None:
     try:
-        with sparing_files():
+        with repeating():
+            with contextlib.suppress(OSError):  # `main()` may have left the folder in which the top has run
+                os.chdir(mp_internals.original_directory())
             if not kept.import_script(how.get(mp_internals.MAIN_FROM_NAME)):
                 spawn.prepare(dict(how))
     except (Exception, SystemExit) as error:

@@ -9,6 +9,7 @@ import os
 import re
 import site
 import sys
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,6 +60,13 @@ def is_project_package(name: str) -> bool:
     spec = None if is_core(name) else importlib.machinery.PathFinder.find_spec(name)
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
     return is_project(name) or any(not is_installed(place) for place in places if place)
+
+
+def is_project_calling() -> bool:
+    """Return whether the nearest caller outside Python and spawnsafe is the project's."""
+    callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
+    between = {"spawnsafe", *sys.stdlib_module_names}
+    return is_project(next((each for each in callers if str(each.get("__name__")).split(".")[0] not in between), {}))
 
 
 def is_core(module: str) -> bool:

@@ -174,11 +174,11 @@ def _rename_definitions(values: Iterable[Any]) -> None:
             _rename_definitions(vars(each).values() if is_class else ())
 
 
-def sparing_files() -> contextlib.AbstractContextManager[None]:
+def repeating() -> contextlib.AbstractContextManager[None]:
     """Return the block in which a child runs kept code. Only such a child needs that module, or wrapt."""
     from spawnsafe._project import repeated_import
 
-    return repeated_import.sparing_files(_first_import())
+    return repeated_import.repeating(_first_import())
 
 
 class _KeptLoader(SourceFileLoader):
@@ -186,5 +186,5 @@ class _KeptLoader(SourceFileLoader):
         return getattr(self, _CODE)
 
     def exec_module(self, module: types.ModuleType) -> None:
-        with sparing_files():
+        with repeating():
             super().exec_module(module)
