@@ -26,6 +26,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from spawnsafe import _received
+from spawnsafe._base.inspection import set_class_attribute
 from spawnsafe._received import ModuleGlobals, find_namesake, namespace, received
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 
@@ -247,7 +248,7 @@ def _subclass_hooks_off(bases: tuple[type, ...]) -> Iterator[None]:
 def fill_class(cls: type, name: str, sender: int, fingerprints: tuple[int, ...], value: Any) -> None:
     """Set an attribute of a new class. `sender` and `fingerprints` are in saved files, and mean nothing."""
     if id(cls) in received.unfinished:
-        _set_class_attribute(cls, name, value)
+        set_class_attribute(cls, name, value)
 
 
 def finish_class(cls: type, state: tuple[object, int, list[str]]) -> None:
@@ -256,13 +257,6 @@ def finish_class(cls: type, state: tuple[object, int, list[str]]) -> None:
     if received.unfinished.pop(id(cls), None) is not None:
         _register_with_bases(cls)
         python_internals.order_class_attributes(cls, names)
-
-
-def _set_class_attribute(cls: type, name: str, value: Any) -> None:
-    try:
-        type.__setattr__(cls, name, value)
-    except TypeError:  # a native metaclass insists on its own method
-        setattr(cls, name, value)
 
 
 def _register_with_bases(cls: type) -> None:
@@ -274,7 +268,7 @@ def _register_with_bases(cls: type) -> None:
     for base, attributes in copies.items():
         for name, value in attributes.items():
             if type(value) in (dict, list, set):
-                _set_class_attribute(base, name, value.copy())
+                set_class_attribute(base, name, value.copy())
     lengths = list(map(list.__len__, received.filled_lists))
     with contextlib.suppress(Exception):  # it wants keywords, or has the name already; the class is whole without it
         vars(owner)["__init_subclass__"].__get__(None, cls)()
@@ -285,7 +279,7 @@ def _register_with_bases(cls: type) -> None:
             type.__delattr__(base, name)
         for name, value in attributes.items():
             if vars(base).get(name) is not value:
-                _set_class_attribute(base, name, value)
+                set_class_attribute(base, name, value)
 
 
 def descriptor(cls: Any, base: Any, args: tuple[Any, ...]) -> Any:

@@ -94,3 +94,11 @@ def fields(obj: Any) -> Any:
 
 def is_storage(attachment: object) -> bool:
     return "torch" in sys.modules and type(attachment) is sys.modules["torch"].UntypedStorage
+
+
+def set_class_attribute(cls: type, name: str, value: Any) -> None:
+    """Set an attribute without running a metaclass's Python code."""
+    try:
+        type.__setattr__(cls, name, value)
+    except TypeError:  # a native metaclass insists on its own method
+        setattr(cls, name, value)

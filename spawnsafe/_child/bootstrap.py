@@ -34,7 +34,7 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot.
     sys.meta_path.insert(0, hook := ImportHook(["torch"], lambda name, module: gc_paused()))
     try:
-        _import_main_script(config.main_script, config.inherit() if config.inherit else None)
+        _import_main_script(config.main_script, config.before_import() if config.before_import else None)
         _confirm(config.names_to_confirm)
         if rank is not None:
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables

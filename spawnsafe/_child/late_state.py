@@ -15,7 +15,7 @@ from spawnsafe._project.modules import Project
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
 from spawnsafe._state import fields, fork_hooks, random_streams
-from spawnsafe._state.discovery import state_of_module
+from spawnsafe._state.contents import state_of_module
 from spawnsafe._upstream import mp_internals
 
 # Larger dictionaries and lists are data, and are only looked at whole.

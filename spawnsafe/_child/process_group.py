@@ -15,7 +15,7 @@ ADDRESS = "127.0.0.1"
 
 
 def set_variables(group: GroupConfig, rank: int, nprocs: int) -> None:
-    """Set torchrun's variables and the number of threads. This comes before the script, which may overrule them."""
+    """Set torchrun's variables and the number of threads. This comes before the script, which may read them."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs))
     os.environ.update(MASTER_ADDR=ADDRESS, MASTER_PORT=str(group.port))
     # Left to themselves, gloo and NCCL listen on the address of the host's name.

@@ -132,7 +132,7 @@ class Rank:
     def _report_state(self, rank: int) -> None:
         """Describe this process's state, so that the parent can name what torch's start has left behind."""
         source = self.config.source
-        if isinstance(source, ChildConfig) and source.inherit is None:
+        if isinstance(source, ChildConfig) and source.before_import is None:
             with contextlib.suppress(Exception):
                 from spawnsafe._state import manifest
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from spawnsafe._child.bootstrap import bootstrap
 from spawnsafe._ipc.payload_file import MappedPayload, PayloadFile, PayloadHandle
-from spawnsafe._ipc.protocol import ChildConfig
+from spawnsafe._ipc.protocol import ChildConfig, ScriptImportError
 from spawnsafe._platform import running_child, system
 from spawnsafe._report import findings
 from spawnsafe._report.report import Report, warn
@@ -29,8 +29,8 @@ def load(config: ChildConfig, answer: Any) -> Any:
     running_child.hide_from_programs()
     try:
         payload = bootstrap(config)
-    except Exception:
-        if answer is None:
+    except Exception as error:
+        if answer is None or (config.before_import and not isinstance(error, ScriptImportError)):
             raise
         answer.send(False)
         raise SystemExit(1) from None

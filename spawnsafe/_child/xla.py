@@ -10,6 +10,7 @@ from collections.abc import Callable
 from spawnsafe._child import failure
 from spawnsafe._child import rank as ranks
 from spawnsafe._ipc.protocol import Stage, Status
+from spawnsafe._state import fork_hooks
 from spawnsafe._upstream import xla_internals
 
 
@@ -18,6 +19,7 @@ def load_xla_process(rank: ranks.Rank) -> None:
     rank.load()
     if not rank.wait_for_start():
         raise SystemExit(0)
+    fork_hooks.run()  # before the devices' threads
     # KeyboardInterrupt would reach only this thread, which would then wait for the devices' threads for ever.
     rank.signals.exit_on_interrupt()
     xla_internals.wrap_xla_runtime_start(functools.partial(_start_runtime, rank))

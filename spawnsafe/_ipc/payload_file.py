@@ -1,6 +1,6 @@
 """A payload as a file, and how that file reaches new processes.
 
-The file holds the pickles and then each large buffer, aligned so that a reader can map it. A small manifest says where
+The file holds the pickles and then each large buffer, aligned so that a reader can map it. A small index says where
 they lie, and carries what can't be bytes: shared storages and descriptors.
 """
 
@@ -175,7 +175,7 @@ class PayloadFile:
         self._segments, self._descriptors = payload.segments, dict(list(payload.descriptors.items())[part.descriptors])
         self._payload: Payload | None = payload
         self._file = system.anonymous_file()
-        self._manifest: IO[bytes] | None = None
+        self._index: IO[bytes] | None = None
         try:
             self._attachments = write(payload, self._file, is_copied, part)
             shared_memory.share(self._attachments, nprocs, start_method)
@@ -184,14 +184,14 @@ class PayloadFile:
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Each process gets its own manifest: CUDA memory and named shared memory count their references by the dump.
+        # Each process gets its own index: CUDA memory and named shared memory count their references by the dump.
         descriptors = {token: system.InheritedFile(file.fileno()) for token, file in self._descriptors.items()}
-        manifest = (self._segments, list(map(_shareable, self._attachments)), descriptors)
-        self._close_manifest()
-        self._manifest = system.anonymous_file()
-        self._manifest.write(reduction.ForkingPickler.dumps(manifest))
-        self._manifest.seek(0)
-        return PayloadHandle, tuple(system.InheritedFile(file.fileno()) for file in (self._file, self._manifest))
+        index = (self._segments, list(map(_shareable, self._attachments)), descriptors)
+        self._close_index()
+        self._index = system.anonymous_file()
+        self._index.write(reduction.ForkingPickler.dumps(index))
+        self._index.seek(0)
+        return PayloadHandle, tuple(system.InheritedFile(file.fileno()) for file in (self._file, self._index))
 
     def open(self) -> MappedPayload:
         """Map the file in a forked child, which has the attachments already."""
@@ -206,22 +206,22 @@ class PayloadFile:
             self._payload.close()
         self._payload, self._attachments = None, []
         self._file.close()
-        self._close_manifest()
+        self._close_index()
 
-    def _close_manifest(self) -> None:
-        if self._manifest is not None:
-            self._manifest.close()
+    def _close_index(self) -> None:
+        if self._index is not None:
+            self._index.close()
 
 
 class PayloadHandle(NamedTuple):
     """A spawned child's end."""
 
     file: system.InheritedFile
-    manifest: system.InheritedFile
+    index_file: system.InheritedFile
 
     def open(self) -> MappedPayload:
-        with open(self.manifest.fd, "rb") as manifest, open(self.file.fd, "rb", buffering=0):
-            segments, attachments, descriptors = pickle.load(manifest)
+        with open(self.index_file.fd, "rb") as index, open(self.file.fd, "rb", buffering=0):
+            segments, attachments, descriptors = pickle.load(index)
             load.descriptors.update({token: inherited.fd for token, inherited in descriptors.items()})
             return MappedPayload(self.file.fd, segments, attachments)
 

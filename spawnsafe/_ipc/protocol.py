@@ -41,7 +41,7 @@ class ChildConfig:
     payload: PayloadFile | PayloadHandle  # the first in the parent, the second once it has been unpickled
     main_script: Mapping[str, str]  # how to import the main script; empty if its code comes by value
     setup: Callable[[], None]  # installs the parent's patches
-    inherit: Callable[[], KeptFinder] | None = None  # only for fork's start: what to call before importing the script
+    before_import: Callable[[], KeptFinder] | None = None  # only for fork's start
     names_to_confirm: tuple[tuple[str, str], ...] = ()  # globals, by module and name, that the import must bind
     start: str = ""  # which start this is, and why
 

@@ -40,14 +40,14 @@ class _FrameInfo(NamedTuple):
 
 
 def write(path: str, name: str, value: Any) -> None:
-    """Write a payload file, followed by its manifest and the manifest's length."""
+    """Write a payload file, followed by its index and the index's length."""
     payload = Packer(labelled(name, value), Destination.PARENT, ReceiverImports.with_all_names()).pack()
     if payload.culprits:
         raise PreflightError(findings.describe(payload))
     with open(path, "wb") as file:
         attachments = device_internals.xla_tensors_to_host(payload_file.write(payload, file, lambda storage: True))
-        manifest = pickle.dumps((payload.segments, attachments, findings.left_out_in_packing(payload)))
-        file.write(manifest + len(manifest).to_bytes(_LENGTH_BYTES, "little"))
+        index = pickle.dumps((payload.segments, attachments, findings.left_out_in_packing(payload)))
+        file.write(index + len(index).to_bytes(_LENGTH_BYTES, "little"))
 
 
 def read(path: str) -> Result:

@@ -70,7 +70,7 @@ def notes(monitor: Monitor, cause: RankFailure, others: list[RankFailure], memor
 
 def start_notes(source: ChildConfig | ForkConfig) -> list[str]:
     way_out = " If it has tripped over that state, launch with inherit=False."
-    has_state = isinstance(source, ForkConfig) or source.inherit is not None
+    has_state = isinstance(source, ForkConfig) or source.before_import is not None
     return [f"The rank had {source.start}.{way_out * has_state}"] if source.start else []
 
 

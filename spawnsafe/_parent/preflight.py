@@ -77,7 +77,8 @@ def prepare(request: Request) -> Prepared:
     if request.to_forks:
         return _pack(new_packer(Destination.FORKED_CHILD, ReceiverImports.with_all_names()), request)
     options, script = request.options, main_script.current()
-    start = Start("", bool(request.nprocs), options.replaces_fork, options.inherit.packages)
+    is_fixed = options.inherit.on is False
+    start = Start("", bool(request.nprocs), options.replaces_fork, options.inherit.packages, is_fixed)
     asked_for = _REPLACES_FORK if options.replaces_fork else _INHERIT_IS_ON if options.inherit else ""
     if not (reason := asked_for or request.torch_failure or main_script.why_torch_fails(script)):
         try:
@@ -86,7 +87,7 @@ def prepare(request: Request) -> Prepared:
             reason = str(error)
     script = main_script.surely_guarded() if script and request.can_import_script else None
     packer = new_packer(Destination.CHILD, ReceiverImports(script), start=start)
-    if options.inherit.on is False:
+    if is_fixed:
         return _pack(packer, request)
     packer.start = dataclasses.replace(start, reason=reason)
     return _with_parents_state(packer, request)

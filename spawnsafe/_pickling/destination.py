@@ -42,6 +42,8 @@ class Start:
     replaces_fork: bool = False
     # The installed packages to treat as the project's own.
     packages: frozenset[str] = frozenset()
+    # `inherit=False` has ruled out fork's start, so nothing that is found can change the start.
+    is_fixed: bool = False
 
     @property
     def has_parents_state(self) -> bool:

@@ -200,7 +200,8 @@ def _missing_globals(pickler: _MessagePickler, imports: ReceiverImports) -> list
     if key not in imports.missing_globals:
         (reachable := ReachableCode()).add_sent_code(pickler.by_name)
         names = [read.name for read in inferred.missing_globals(reachable, imports.script)] if imports.script else []
-        if names and imports.script and not inferred.torch_would_fail(LikelyCode(pickler.by_name), imports.script):
+        script = imports.script if imports.state_step else None  # only then do the names choose the start
+        if names and script and not inferred.torch_would_fail(LikelyCode(pickler.by_name), script):
             names = []
         imports.missing_globals[key] = names, pickler.by_name
     return imports.missing_globals[key][0]

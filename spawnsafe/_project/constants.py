@@ -15,14 +15,15 @@ import types
 from pathlib import PurePath
 from typing import Any
 
-from spawnsafe._project.functions import conditional_names
+from spawnsafe._project.bytecode import conditional_names
 
 Constants = tuple[tuple[str, Any], ...]
 _LONGEST = 1000
+_DESCRIPTORS = range(1 << 16)  # such a number may mean something else in each process
 
 
 def of(code: types.CodeType, namespace: dict[str, Any]) -> Constants:
-    """Return the short texts, paths and numbers that only one statement of a module's top assigns."""
+    """Return the short texts, paths, times and seeds that only one statement of a module's top assigns."""
     return tuple((name, namespace[name]) for name in _assigned_once(code) if _is_constant(namespace.get(name)))
 
 
@@ -57,4 +58,6 @@ def _assigned_once(code: types.CodeType) -> list[str]:
 def _is_constant(value: Any) -> bool:
     if type(value) is str:
         return len(value) <= _LONGEST
-    return type(value) in (int, float) or (issubclass(type(value), PurePath) and "pathlib" in value.__module__)
+    if type(value) is int:
+        return value not in _DESCRIPTORS
+    return type(value) is float or (issubclass(type(value), PurePath) and "pathlib" in value.__module__)

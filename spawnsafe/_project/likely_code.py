@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from spawnsafe._base.inspection import names_in, namespace_of
-from spawnsafe._project.functions import attribute_uses
+from spawnsafe._project.bytecode import attribute_uses
 from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._upstream.python_internals import nested_code
 

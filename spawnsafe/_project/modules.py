@@ -12,7 +12,8 @@ from typing import Any
 from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._base.inspection import names_in, namespace_of
 from spawnsafe._project import main_script
-from spawnsafe._project.functions import attribute_uses, unwrap_descriptor
+from spawnsafe._project.bytecode import attribute_uses
+from spawnsafe._project.functions import unwrap_descriptor
 from spawnsafe._project.origin import is_project
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES
@@ -54,8 +55,8 @@ class Project:
         return names
 
 
-def when_imported(names: Iterable[str], action: Callable[[str], object]) -> None:
-    """Call `action(name)` for each module: now if it is loaded, and otherwise once something has imported it."""
+def when_imported(names: Iterable[str], action: Callable[[str], object]) -> Callable[[], None]:
+    """Call `action(name)` for each module, now or once it is imported. Return the function that ends the wait."""
     waiting = set(names)
 
     @contextlib.contextmanager
@@ -67,8 +68,10 @@ def when_imported(names: Iterable[str], action: Callable[[str], object]) -> None
     for name in waiting & sys.modules.keys():
         waiting.discard(name)
         action(name)
+    hook = ImportHook(waiting, then_act)
     if waiting:
-        sys.meta_path.insert(0, ImportHook(waiting, then_act))
+        sys.meta_path.insert(0, hook)
+    return lambda: sys.meta_path.remove(hook) if hook in sys.meta_path else None
 
 
 def is_dunder(name: object) -> bool:

@@ -39,16 +39,21 @@ class ParentsFiles(contextlib.ExitStack):
             (shutil, "rmtree"): _skip,
         }
 
-    def connect(self, stock: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+    def replacements_by_module(self) -> dict[str, dict[str, Any]]:
+        """Return those for modules that may not be imported yet, or may not exist."""
+        connect, locks = {"connect": self._connect}, {"flock": self._lock, "lockf": self._lock}
+        return {"sqlite3": connect, "sqlite3.dbapi2": connect, "fcntl": locks}
+
+    def _connect(self, stock: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
         """Connect to an SQLite database, which ignores changes if it is the parent's."""
-        is_parents = "memory" not in str(database) if kwargs.get("uri") else _is_parents(database)
+        is_parents = "memory" not in str(database) if kwargs.get("uri") else database and _is_parents(database)
         connection = stock(database, *args, **kwargs)
         if is_parents:
             connection.set_authorizer(_ignore_changes)
             self.callback(_allow_changes, connection)
         return connection
 
-    def lock(self, stock: Any, *args: Any) -> None:
+    def _lock(self, stock: Any, *args: Any) -> None:
         """Lock a file only for a library's import. The parent may still hold what the project's code has locked."""
         if sys.gettrace() is not self._copies:
             stock(*args)

@@ -23,6 +23,7 @@ from spawnsafe._project.origin import is_project
 
 # These write through Python's `open`, or not at all.
 _SEEN_OTHERWISE = frozenset({"spawnsafe", "numpy", *sys.stdlib_module_names})
+_LARGEST = 1 << 30
 # A reader is left the file itself, since that may be large or refer to its neighbours.
 _READER, _READING_MODES = re.compile(r"read|(?<!down)load|from|parse"), ("r", "rb")
 
@@ -76,6 +77,8 @@ class PrivateCopies:
         status, original = os.stat(path), os.path.realpath(path)
         if status.st_mtime < self._changed_since or not status.st_size or original in self._copies.values():
             return path  # an empty file may be a lock
+        if status.st_size > _LARGEST:
+            raise RuntimeError(f"the import may write {path} again, which is too large to copy")
         if original not in self._copies:
             copy = os.path.join(os.path.realpath(tempfile.mkdtemp(prefix="spawnsafe-")), os.path.basename(path))
             self._copies[original] = shutil.copy(path, copy)

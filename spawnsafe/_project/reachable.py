@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import names_in, namespace_of
-from spawnsafe._project.functions import attribute_uses
+from spawnsafe._project.bytecode import attribute_uses
 from spawnsafe._project.origin import is_core, is_project, is_project_package
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES

@@ -47,7 +47,6 @@ class _Replacement(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, u
         return next, (iter([self.__wrapped__]),)
 
 
-_SQLITE = "sqlite3", "sqlite3.dbapi2"
 _importing_thread: int | None = None
 _copies: PrivateCopies
 
@@ -62,9 +61,12 @@ def repeating(first_import: float) -> Iterator[None]:
         return
 
     def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        if _importing_thread is not None and _copies is copies:
-            files.callback(_restore, owner, name, stock := getattr(owner, name))
-            setattr(owner, name, _Replacement(stock, replacement))
+        files.callback(_restore, owner, name, stock := getattr(owner, name))
+        setattr(owner, name, _Replacement(stock, replacement))
+
+    def replace_in(module: str) -> None:
+        for name, replacement in files.replacements_by_module()[module].items():
+            replace(sys.modules[module], name, replacement)
 
     copies = PrivateCopies(first_import)
     with ParentsFiles(copies) as files, contextlib.closing(copies), _same_surroundings():
@@ -72,8 +74,7 @@ def repeating(first_import: float) -> Iterator[None]:
         try:
             for place, replacement in (files.replacements() | _REPLACEMENTS).items():
                 replace(*place, replacement)
-            when_imported(_SQLITE, lambda name: replace(sys.modules[name], "connect", files.connect))
-            when_imported(["fcntl"], lambda name: replace(sys.modules[name], "flock", files.lock))
+            files.callback(when_imported(files.replacements_by_module(), replace_in))
             with tracing(copies):
                 yield
         finally:
@@ -113,8 +114,8 @@ def _skip_command(stock: Any, command: Any) -> int:
 
 
 def _start_process(stock: Any, popen: Any, args: Any, *more: Any, **kwargs: Any) -> None:
-    """Start a command whose output is read. In place of any other, start one that does nothing."""
-    if is_project_calling() and not more and kwargs.get("stdout") != subprocess.PIPE:
+    """Start a command that has a pipe. In place of any other, start one that does nothing."""
+    if is_project_calling() and not more and subprocess.PIPE not in map(kwargs.get, ("stdin", "stdout", "stderr")):
         args, kwargs = [sys.executable, "-S", "-c", ""], {**kwargs, "shell": False, "executable": None}
     stock(popen, args, *more, **kwargs)
 

@@ -17,6 +17,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import IO, Any
 
+from spawnsafe._base.inspection import set_class_attribute
 from spawnsafe._platform import system
 from spawnsafe._project import constants, main_guard
 from spawnsafe._project.functions import CODE_TYPES, functions_of_module, layers_of
@@ -168,10 +169,14 @@ class KeptFinder:
 
 def _rename_definitions(values: Iterable[Any]) -> None:
     for each in [layer for value in values for layer in layers_of(value)]:
-        is_class = issubclass(type(each), type)
-        if (is_class or type(each) in CODE_TYPES) and each.__module__ == "__mp_main__":
-            (type if is_class else object).__setattr__(each, "__module__", "__main__")
-            _rename_definitions(vars(each).values() if is_class else ())
+        if type(each) in CODE_TYPES and each.__module__ == "__mp_main__":
+            each.__module__ = "__main__"
+        elif issubclass(type(each), type) and each.__module__ == "__mp_main__":
+            # Python 3.13 forgets a class's line with its module, and `inspect.getsource` needs it.
+            line = {name: value for name, value in vars(each).items() if name == "__firstlineno__"}
+            for name, value in {"__module__": "__main__", **line}.items():
+                set_class_attribute(each, name, value)
+            _rename_definitions(vars(each).values())
 
 
 def repeating() -> contextlib.AbstractContextManager[None]:

@@ -16,24 +16,25 @@ import linecache
 import sys
 import types
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from spawnsafe import _rebuild, _received
-from spawnsafe._base.inspection import definer, instance_dict, namespace_of, native_base, pickles_itself
+from spawnsafe._base.inspection import instance_dict, namespace_of, native_base, pickles_itself
 from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call, Converter
 from spawnsafe._pickling.pack import NotInherited
 from spawnsafe._pickling.reducers.modules import globals_for, resolve_lazy_import
 from spawnsafe._pickling.reducers.threads import LOCK, RLOCK, new_variable
 from spawnsafe._project import sources
+from spawnsafe._project.bytecode import conditional_names
 from spawnsafe._project.class_names import other_name
-from spawnsafe._project.functions import assigns_own_dict, conditional_names, layers_of, unwrap_descriptor, words_in
-from spawnsafe._project.modules import ATOMS, Project, is_dunder
-from spawnsafe._project.receiver_imports import module_code
+from spawnsafe._project.functions import assigns_own_dict, layers_of, unwrap_descriptor
+from spawnsafe._project.modules import Project
 from spawnsafe._state import caches, fields, registrations
+from spawnsafe._state.contents import DICTS, SEQUENCES, is_simple, modules_to_send, state_of_class, state_of_module
 from spawnsafe._state.fields import Kind
 from spawnsafe._state.libraries import Libraries, Patch
+from spawnsafe._state.plan import Plan, Step
 from spawnsafe._state.usage import Usage
 from spawnsafe._upstream import python_internals
 
@@ -41,30 +42,7 @@ from spawnsafe._upstream import python_internals
 _MAX_FIELDS = 200
 _MAX_DEPTH = 6
 _MAX_NESTED_COUNTERPARTS = 2000
-# The dunder names of plain data that Python keeps in modules and classes.
-_PYTHONS_NAMES = {"name", "doc", "package", "path", "file", "cached", "builtins", "spec", "loader", "all", "module"}
-_PYTHONS_NAMES |= {"annotations", "annotate", "warningregistry", "slots", "slotnames", "firstlineno", "hash", "total"}
-_PYTHONS_NAMES |= {"conditional_annotations", "dataclass_fields"}
-_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-_SEQUENCES = (list, set, collections.deque)
-_PLAIN_DATA = frozenset({*ATOMS, *_DICTS, *_SEQUENCES})
 _LOCKS = {LOCK: _rebuild.lock, RLOCK: _rebuild.rlock}
-
-
-class Step(NamedTuple):
-    """A call that sets something in the child, and may fail without harm to the others."""
-
-    call: Call
-    path: str
-    value: Any = None
-    # Whether code that is sent reads the global in which the value lies.
-    is_read: bool = True
-    # The container or instance that stays incomplete if the step fails.
-    holder: object = None
-    # A failure is no loss if the child's import has made the same thing.
-    silent: bool = False
-    # Where the value goes, unless the step fills a container.
-    place: fields.Place | None = None
 
 
 class Owner(NamedTuple):
@@ -87,94 +65,6 @@ class Owner(NamedTuple):
         if self.kind == "attribute" or self.scope:
             return f"{self.path}.{key}"
         return f"{self.path}[{key!r}]" if type(key) in (str, int) else f"{self.path}[<{type(key).__name__}>]"
-
-
-@dataclass
-class Plan:
-    # Each object that has a counterpart, with the call that finds the counterpart, by the object's id.
-    counterparts: dict[int, tuple[object, Call]] = field(default_factory=dict)
-    # No import may come after the settings, which it could overrule.
-    imports: list[Step] = field(default_factory=list)
-    # Numbers, strings and counterparts come first, because loading a copy may run code that reads them.
-    simple: list[Step] = field(default_factory=list)
-    copies: list[Step] = field(default_factory=list)
-    last: list[Step] = field(default_factory=list)
-    # The globals that no known code reads. They are sent only if they are small.
-    unread: list[Step] = field(default_factory=list)
-    not_inherited: list[NotInherited] = field(default_factory=list)
-    # The globals of the modules that a child is not to import.
-    unimported: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-
-def is_simple(value: Any) -> bool:
-    return type(value) in ATOMS or (type(value) is tuple and len(value) < 20 and all(map(is_simple, value)))
-
-
-def state_of_module(namespace: dict[str, Any]) -> dict[str, Any]:
-    """Return a module's globals, without Python's own and IPython's."""
-    shell = getattr(namespace.get("get_ipython"), "__self__", None)
-    hidden = getattr(shell, "user_ns_hidden", {})
-    return {
-        name: value
-        for name, value in list(namespace.items())
-        if (not is_dunder(name) or _is_own_dunder(name, value))
-        and name.isidentifier()
-        and hidden.get(name, fields.ABSENT) is not value
-    }
-
-
-def state_of_class(cls: type, project: Project) -> dict[str, Any]:
-    """Return a class's attributes, without those that Python or a library's metaclass keeps there."""
-    found = {}
-    for name, value in list(vars(cls).items()):
-        if is_dunder(name) or name.startswith("_abc_") or isinstance(cls, enum.EnumMeta):
-            # A library's metaclass keeps its workings under names like `__pydantic_fields__`.
-            is_own = _is_own_dunder(name, value) and ("_" not in name[2:-2] or _module_mentions(cls.__module__, name))
-            is_own |= isinstance(cls, enum.EnumMeta) and name[-1] != "_" and type(value) in _PLAIN_DATA
-            wanted = is_own or (not isinstance(value, type) and project.owns(value))
-        else:
-            is_code = callable(unwrap_descriptor(value))
-            wanted = is_code or not definer(type(value), "__get__") or project.owns(type(value))
-        if wanted:
-            found[name] = value
-    return found
-
-
-def _is_own_dunder(name: Any, value: Any) -> bool:
-    """Whether plain data has a name like `__registry__`, which neither Python nor its standard library has given it."""
-    is_plain = type(value) in _PLAIN_DATA and type(name) is str
-    return is_plain and is_dunder(name) and name[2:-2] not in _PYTHONS_NAMES
-
-
-@functools.cache
-def _module_mentions(module: str, name: str) -> bool:
-    code = sources.code_of(namespace_of(sys.modules.get(module))) or module_code(module)
-    return code is not None and name in words_in(code)
-
-
-def state_by_path(namespace: dict[str, Any], project: Project) -> dict[str, Any]:
-    """Return a module's globals, and the attributes of the classes that it defines as "Class.name"."""
-    found = state_of_module(namespace)
-    for name, cls in list(found.items()):
-        if issubclass(type(cls), type) and cls.__module__ == namespace["__name__"]:
-            found.update({f"{name}.{key}": value for key, value in state_of_class(cls, project).items()})
-    return found
-
-
-def modules_to_send(project: Project) -> dict[str, dict[str, Any]]:
-    """Return the project's modules, except those that are being imported and test files that are not running."""
-    running, frame = set(), sys._getframe()
-    while frame := frame.f_back:  # type: ignore[assignment]
-        running.add(frame.f_globals.get("__name__"))
-    found = {}
-    for name, namespace in project.modules.items():
-        last = name.rpartition(".")[2]
-        idle_test = (
-            "@pytest_ar" in namespace and (last.startswith("test") or last.endswith("_test")) and name not in running
-        )
-        if not idle_test and not getattr(namespace.get("__spec__"), "_initializing", False):
-            found[name] = namespace
-    return found
 
 
 class Discovery:
@@ -417,14 +307,14 @@ class Discovery:
         find = Call(fields.counterpart, self._claimed, place, cls)
         self.plan.counterparts[id(value)] = value, find
         inner = Owner(value, find, "attribute", step.path, None, step.is_read, owner.depth + 1, value)
-        if cls not in (dict, *_SEQUENCES, object):
+        if cls not in (dict, *SEQUENCES, object):
             self._add_fields(inner)
             if base is object and assigns_own_dict(cls):
                 self.plan.last += _silent_steps([Call(fields.set_dict, value, instance_dict(value))])
-        if base in _DICTS and len(value) <= _MAX_FIELDS and all(map(self._is_portable_key, list(dict.keys(value)))):
+        if base in DICTS and len(value) <= _MAX_FIELDS and all(map(self._is_portable_key, list(dict.keys(value)))):
             self._add_fields(inner._replace(kind="item"))
-        elif base in (*_DICTS, *_SEQUENCES):
-            contents = fields.read(value, "item") if base in _DICTS else list(base.__iter__(value))
+        elif base in (*DICTS, *SEQUENCES):
+            contents = fields.read(value, "item") if base in DICTS else list(base.__iter__(value))
             self.plan.copies.append(step._replace(call=Call(fields.fill, value, contents), holder=value, place=None))
         return True
 
@@ -440,7 +330,7 @@ class Discovery:
         """Whether instances are plain data: containers, or the project's own with no library's workings inside."""
         if cls not in self._fillable:
             base = native_base(cls)
-            plain = (object, types.SimpleNamespace, *_DICTS, *_SEQUENCES)
+            plain = (object, types.SimpleNamespace, *DICTS, *SEQUENCES)
             bases = [each for each in cls.__mro__ if each not in base.__mro__]
             foreign = [each for each in bases if not self._project.owns(each)]
             self._fillable[cls] = (

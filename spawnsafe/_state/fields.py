@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from spawnsafe import _rebuild, _received
-from spawnsafe._base.inspection import instance_dict, namespace_of, native_base, slots
+from spawnsafe._base.inspection import instance_dict, namespace_of, native_base, set_class_attribute, slots
 from spawnsafe._pickling.tolerant_load import StartAgain
 from spawnsafe._project.functions import layers_of, unwrap_descriptor
 from spawnsafe._project.modules import is_dunder, when_imported
@@ -70,7 +70,7 @@ def put(owner: Any, kind: Kind, key: Any, value: Any) -> None:
         closure_cells(owner)[key].cell_contents = value
     elif isinstance(owner, type):
         if vars(owner).get(key, ABSENT) is not value:
-            type.__setattr__(owner, key, value)
+            set_class_attribute(owner, key, value)
     elif _is_slot(owner, key):
         object.__setattr__(owner, key, value)
     else:

@@ -56,13 +56,17 @@ def _is_ours(method: Any) -> bool:
 
 
 def drop_while_loading(packages: frozenset[str]) -> None:
-    """Ignore the hooks that the project registers again as a child starts. Each fork of a server would run them."""
+    """Hold back the hooks that the project registers again as a child starts. Each fork of a server would run them."""
 
     def unless_repeated(register: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(register)
         def wrapper(*args: Any, **kwargs: Any) -> None:
-            if not (mp_internals.is_bootstrapping() and is_project(sys._getframe(1).f_globals, packages)):
-                register(*args, **kwargs)
+            is_repeated = mp_internals.is_bootstrapping() and is_project(sys._getframe(1).f_globals, packages)
+            if not is_repeated or "func" in kwargs:
+                return register(*args, **kwargs)
+            hooks = [Hook("", args[1], args[:1])] if len(args) == 2 else [Hook(k, v) for k, v in kwargs.items() if v]
+            # The parent sends those that it can tell for the project's.
+            return pending.extend(hook for hook in hooks if not _is_projects(hook.function, Project(packages)))
 
         return wrapper
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project import sources
-from spawnsafe._project.functions import attribute_uses
+from spawnsafe._project.bytecode import attribute_uses
 from spawnsafe._project.modules import Project
 from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._project.receiver_imports import module_code
@@ -23,7 +23,7 @@ from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._report.report import Report, warn
 from spawnsafe._state import findings, logs, providers, random_streams, settings
 from spawnsafe._state.checksums import checksums, digest, is_changed_in_place
-from spawnsafe._state.discovery import modules_to_send, state_by_path
+from spawnsafe._state.contents import modules_to_send, state_by_path
 from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import global_uses

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +11,15 @@ from spawnsafe import _rebuild
 from spawnsafe._base.options import Inherit, pass_on
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer
-from spawnsafe._pickling.reducers.files import is_abstract_stream
-from spawnsafe._platform import signal_handlers, system
+from spawnsafe._platform import signal_handlers
 from spawnsafe._project import constants, sources
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import is_registered_by_value
-from spawnsafe._state import distributed, fields, fork_hooks, logs, providers, random_streams, settings
-from spawnsafe._state.discovery import Step
+from spawnsafe._state import distributed, fork_hooks, logs, providers, random_streams, settings, streams
 from spawnsafe._state.libraries import libraries_beside
+from spawnsafe._state.plan import Captured, Step
 from spawnsafe._state.usage import Usage
-from spawnsafe._state.writer import Captured, StateWriter
+from spawnsafe._state.writer import StateWriter
 
 
 @dataclass(frozen=True)
@@ -54,12 +50,12 @@ class ParentState:
         project, libraries = Project(start.packages), libraries_beside(start.packages)
         self._edited = sources.keep(project)
         patches, handlers = libraries.patches(project), own_signal_handlers(project)
-        streams, hooks = _own_streams(project), fork_hooks.of_project(project)
-        roots = [packer.root, *(patch.value for patch in patches), *handlers.values(), *streams.values(), *hooks]
+        outputs, hooks = streams.replaced(project), fork_hooks.of_project(project)
+        roots = [packer.root, *(patch.value for patch in patches), *handlers.values(), *outputs.values(), *hooks]
         usage = Usage(project, packer.receiver.script, roots, runs_anything)
         self._captured = captured = Captured(project, libraries, patches, usage)
         python = {"inherit": Call(pass_on, Inherit(True, start.packages)), **settings.capture_python()}
-        python |= {f"sys.{name}": Call(_reset_stream, name, type(each).__qualname__) for name, each in streams.items()}
+        python |= {f"sys.{name}": Call(streams.reset, name, type(each).__qualname__) for name, each in outputs.items()}
         captured.settings += _steps(python | settings.capture_torch())
         self._log_files: list[tuple[Any, str]] = []
         for name, provider in providers.active().items():
@@ -72,8 +68,7 @@ class ParentState:
         last = settings.capture_modes(start.for_ranks)
         last |= {name: Call(restore) for name, restore in random_streams.capture(start.for_ranks).items()}
         last |= {f"signal {number}": Call(signal_handlers.install, {number: each}) for number, each in handlers.items()}
-        last |= {f"sys.{name}": Call(setattr, sys, name, each) for name, each in streams.items()}
-        last |= {f"sys.{name}": Call(_redirect, name, file) for name, file in _redirections()}
+        last |= {f"sys.{name}": Call(setattr, sys, name, each) for name, each in outputs.items()}
         if start.for_ranks:
             last["logging.basicConfig"] = Call(logs.replace_handlers_on_basic_config)
         captured.last += _steps(last)
@@ -126,37 +121,6 @@ class ParentState:
 def own_signal_handlers(project: Project) -> dict[int, Any]:
     installed = signal_handlers.installed().items()
     return {number: each for number, each in installed if project.owns(each) or project.owns(type(each))}
-
-
-def _own_streams(project: Project) -> dict[str, Any]:
-    """Return what the project has put in place of the standard streams, such as a copier to a log file.
-
-    One that derives from a concrete class of `io` would be pickled as the standard stream itself.
-    """
-    own = [(name, each) for name in ("stdout", "stderr") if project.owns(type(each := getattr(sys, name)))]
-    return {name: each for name, each in own if is_abstract_stream(type(each)) or not isinstance(each, io.IOBase)}
-
-
-def _redirections() -> Iterator[tuple[str, system.InheritedFile]]:
-    """Yield the standard streams that the program has replaced with a file, as `redirect_stdout` does."""
-    for name in ("stdout", "stderr") if system.HAS_FORK else ():
-        with contextlib.suppress(OSError, ValueError):
-            if type(stream := getattr(sys, name)) is io.TextIOWrapper and stream.fileno() > 2:
-                stream.flush()
-                yield name, system.InheritedFile(stream.fileno())
-
-
-def _redirect(name: str, file: system.InheritedFile) -> None:
-    (stream := getattr(sys, name)).flush()
-    os.dup2(file.fd, stream.fileno())
-    os.close(file.fd)
-
-
-def _reset_stream(name: str, type_name: str) -> None:
-    """Take away a stream like the parent's that the import has put in place, or the parent's would write to it."""
-    if type(getattr(sys, name)).__qualname__ == type_name:
-        fields.never_finalize([getattr(sys, name)])  # its `close` may close the real one
-        setattr(sys, name, getattr(sys, f"__{name}__"))
 
 
 def _steps(calls: dict[str, Call]) -> list[Step]:

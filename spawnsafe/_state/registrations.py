@@ -12,7 +12,7 @@ from typing import Any
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._pickling.converter import Call
 from spawnsafe._project import sources
-from spawnsafe._project.functions import words_in
+from spawnsafe._project.bytecode import words_in
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._rebuild import MAIN_NAMES

@@ -1,6 +1,6 @@
 """Writes the parent's state into a payload, as optional steps around the root. Loading them sets it in the child.
 
-The order is: counterparts, Python's and torch's settings, the project's fields, providers, the root, the globals that
+The order is: counterparts, imports, settings, the project's fields, providers, the root, the globals that
 no code reads, and the random streams. One pickler writes them all, so a global that is an argument too stays one.
 What comes after the root may change from epoch to epoch without costing a new template.
 """
@@ -10,60 +10,30 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 import io
 import pickle
 import sys
-import types
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.inspection import (
-    definer,
-    has_user_hooks,
-    instance_dict,
-    is_storage,
-    namespace_of,
-    native_base,
-    pickles_itself,
-    slots,
-)
-from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, Unsendable, first_of, then
-from spawnsafe._pickling.mapped_memory import shared_buffer
+from spawnsafe._base.inspection import has_user_hooks, is_storage, namespace_of
+from spawnsafe._pickling.converter import Call, Reduction, Unsendable
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
-from spawnsafe._pickling.reducers import files, inferred, tensors
-from spawnsafe._project.functions import CODE_TYPES, assigns_own_dict, unwrap_descriptor
-from spawnsafe._project.modules import Project
+from spawnsafe._pickling.reducers import inferred
+from spawnsafe._project.functions import CODE_TYPES, unwrap_descriptor
 from spawnsafe._report.placeholder import Placeholder
-from spawnsafe._state import distributed, fields, findings, random_streams
+from spawnsafe._state import fields, findings
 from spawnsafe._state.checksums import digest, is_changed_in_place
-from spawnsafe._state.discovery import Discovery, Step, is_simple, state_by_path
-from spawnsafe._state.libraries import Libraries, Patch
-from spawnsafe._state.usage import Usage
-from spawnsafe._upstream import torch_internals
+from spawnsafe._state.contents import is_simple, state_by_path
+from spawnsafe._state.conversions import StateConversions
+from spawnsafe._state.discovery import Discovery
+from spawnsafe._state.plan import Captured, Step
 from spawnsafe._upstream.python_internals import global_uses
 
 # A global that no known code reads is sent only up to this many bytes.
 _UNREAD_LIMIT = 1 << 18
-
-
-@dataclass
-class Captured:
-    """What `ParentState` has found."""
-
-    project: Project
-    libraries: Libraries
-    patches: list[Patch]
-    usage: Usage
-    settings: list[Step] = field(default_factory=list)
-    providers: list[Step] = field(default_factory=list)
-    last: list[Step] = field(default_factory=list)
-    failed_providers: list[NotInherited] = field(default_factory=list)
-    counterparts: dict[int, tuple[object, Call]] = field(default_factory=dict)
 
 
 class _TooLarge(Exception):
@@ -92,36 +62,34 @@ class StateWriter:
     def __init__(self, state: Captured, packer: Packer, writer: Writer) -> None:
         self._state, self._packer, self._writer = state, packer, writer
         self._payload, self._converter = writer.payload, writer.payload.converter
-        self._step: Step | None = None  # None while the root and its optional steps are written
-        self._root_is_written = False
-        self._finalized: list[object] = []
-        self._displaced = {(patch.module, patch.qualname) for patch in state.patches}
-        self._find_stock_conversion = self._converter.find_conversion
+        self._conversions = StateConversions(state, packer, self._converter)
         discovery = Discovery(state.project, state.libraries, self._converter, state.usage)
         self._plan = discovery.run(state.patches, state.counterparts)
 
     def write(self) -> list[tuple[Any, bool]]:
         """Write everything, and return the code that the root has brought."""
         converter = self._converter
-        converter.find_conversion = self._find_conversion
+        converter.find_conversion = self._conversions.find
         converter.conversions.clear()
         try:
             incomplete = self._write_state()
             known = len(converter.code)
             converter.conversions.clear()  # so that it lists the root's types, whose classes the state may have sent
             self._writer.write_root(self._packer.root)
-            self._root_is_written = True
+            self._conversions.root_is_written = True
             code_of_root = [*converter.code[known:], *((cls, True) for cls in converter.conversions)]
-            if not converter.start.allows_placeholders and any(id(each) in self._reachable for each in incomplete):
+            if not converter.start.allows_placeholders and any(
+                id(each) in self._conversions.held_by_root for each in incomplete
+            ):
                 self._blame_root()
             self._write_optional_steps()
             self._write_unread()
-            if self._finalized:
-                self._writer.try_write(Call(fields.never_finalize, self._finalized), "")
+            if self._conversions.finalized:
+                self._writer.try_write(Call(fields.never_finalize, self._conversions.finalized), "")
             self._write_steps(self._state.last)
             return code_of_root
         finally:  # the converter outlives this pass, and must not keep the caller's objects alive in a cycle
-            converter.find_conversion = self._find_stock_conversion
+            converter.find_conversion = self._conversions.find_stock
             converter.conversions.clear()
 
     def _write_state(self) -> list[object]:
@@ -148,10 +116,10 @@ class StateWriter:
         failed, notes = [], self._payload.notes
         for step in steps:
             matters = step.is_read and not step.silent
-            self._step, noted, finalized = step, len(notes), len(self._finalized)
+            self._conversions.step, noted, finalized = step, len(notes), len(self._conversions.finalized)
             if not self._writer.try_write(step.call, step.path if matters else ""):
                 failed.append(step)
-                del self._finalized[finalized:]
+                del self._conversions.finalized[finalized:]
                 if not step.silent:
                     subject = None if step.value is None else type(step.value)
                     self._payload.not_inherited.append(NotInherited("not-inherited", step.path, subject, matters))
@@ -159,7 +127,7 @@ class StateWriter:
                 # Every log handler has a stream, which is no news. The name saves a search for the path.
                 kept = [note for note in notes[noted:] if matters and note.kind != "standard-stream"]
                 notes[noted:] = [note._replace(name=note.name or step.path) for note in kept]
-        self._step = None
+        self._conversions.step = None
         return failed
 
     def _write_optional_steps(self) -> None:
@@ -276,106 +244,6 @@ class StateWriter:
             if not fits and stream.tell() > stream.limit - _UNREAD_LIMIT:
                 writer = None  # or a later step would get this one's objects for free
         return small, others
-
-    # --- Conversions that differ with the parent's state ---
-
-    def _find_conversion(self, cls: type, converter: Converter) -> Conversion | None:
-        return first_of(self._special_conversion(cls), self._find_stock_conversion(cls, converter))
-
-    def _special_conversion(self, cls: type) -> Conversion | None:
-        if "torch" in sys.modules and cls is sys.modules["torch"].UntypedStorage:
-            return self._private_storage
-        if self._displaced and issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType):
-            return self._displaced_original
-        if distributed.is_group_type(cls) and not self._converter.start.for_ranks:
-            return lambda group, _: distributed.stand_in(group).__reduce__()
-        if cls in map(type, random_streams.global_generators()):
-            return lambda generator, _: random_streams.by_name(generator)
-        if cls in (io.TextIOWrapper, io.BufferedWriter, io.FileIO):  # among the arguments, a written one is a culprit
-            return lambda file, converter: files.with_shared_position(file, converter) if self._step else NotImplemented
-        if self._state.project.owns(cls) and (conversion := self._by_fields(cls)):
-            return first_of(self._note_finalizer if definer(cls, "__del__") else None, conversion)
-        if definer(cls, "__del__") and not issubclass(cls, io.IOBase):
-            return self._note_finalizer
-        is_marker = cls in self._state.libraries.types and native_base(cls) is object and not pickles_itself(cls)
-        return self._library_marker if is_marker else None
-
-    def _by_fields(self, cls: type) -> Conversion | None:
-        """Return the conversion for a plain class of the project whose instances would otherwise lose something."""
-        is_borg = native_base(cls) is object and not hasattr(cls, "__slots__") and assigns_own_dict(cls)
-        has_hook = has_user_hooks(cls) or definer(cls, "__setstate__") or cls in self._converter.dispatch_table
-        if not (is_borg or files.is_abstract_stream(cls)) or has_hook or registry.find(cls, self._converter):
-            return None
-        if is_borg:  # pickle would copy the items out of the dictionary
-            return lambda obj, _: then(fields.empty, (cls,), fields.set_dict, instance_dict(obj))
-        # The one in `sys.stdout` would arrive as the child's own.
-        return lambda obj, _: then(fields.empty, (cls,), _rebuild.set_fields, (instance_dict(obj), slots(obj)))
-
-    def _private_storage(self, storage: Any, converter: Converter) -> Reduction:
-        """Copy a storage that fork would not have shared, unless it is a rank's argument."""
-        identity, is_on_cpu = torch_internals.storage_identity(storage), storage.device.type == "cpu"
-        start = converter.start
-        if ("storage", identity) in converter.attachments or storage.device.type == "meta":
-            return NotImplemented
-        if is_on_cpu and (storage.is_shared() or shared_buffer(storage.data_ptr(), storage.nbytes(), converter)):
-            return NotImplemented
-        # A forked worker has no use of a device, so there spawn is the reference, and shares its memory.
-        if (start.shares_arguments or not (is_on_cpu or start.for_ranks)) and self._is_argument(identity):
-            return NotImplemented
-        if not is_on_cpu and self._step is not None and not (start.for_ranks and self._step.is_read):
-            raise Unsendable("live-only")  # opening it would start the device in a child that has no use for it
-        return tensors.private_copy(storage, converter)
-
-    def _is_argument(self, storage_identity: int) -> bool:
-        if self._step is None or self._root_is_written:
-            return self._step is None
-        return not self._reachable.isdisjoint({("storage", storage_identity), id(self._step.value)})
-
-    def _displaced_original(self, obj: Any, converter: Converter) -> Reduction:
-        """Send a library's function or class by name, although a patch has taken that name."""
-        name = getattr(obj, "__module__", None), obj.__qualname__
-        if name not in self._displaced or self._state.project.owns(obj):
-            return NotImplemented
-        return fields.original, (*name, fields.describe_layers(obj))
-
-    def _library_marker(self, obj: Any, converter: Converter) -> Reduction:
-        """Send a library's marker, such as `dataclasses.MISSING`, by name. A copy would not be that marker."""
-        names = self._state.libraries.names_of(obj) if self._step and not fields.read(obj, "attribute") else []
-        return (fields.library_constant, (names, type(obj))) if names else NotImplemented
-
-    def _note_finalizer(self, obj: Any, converter: Converter) -> Reduction:
-        if self._step is not None or self._state.project.owns(type(obj)):
-            self._finalized.append(obj)
-        return NotImplemented
-
-    @functools.cached_property
-    def _reachable(self) -> set[object]:
-        """The ids of the objects that the root holds, other than through a global, and the keys of their storages.
-
-        This follows references, which is much quicker than pickling a large dataset a second time.
-        """
-        torch, receiver, found = sys.modules.get("torch"), self._packer.receiver, set[object]()
-        special = (types.FunctionType, type, types.ModuleType, *([torch.Tensor, torch.UntypedStorage] if torch else []))
-        level = [self._packer.root]
-        while level:
-            new = {id(obj): obj for obj in filter(gc.is_tracked, level) if id(obj) not in found}
-            found.update(new)
-            special_types = {cls for cls in set(map(type, new.values())) if issubclass(cls, special)}
-            level = gc.get_referents(*[obj for obj in new.values() if type(obj) not in special_types])
-            for obj in [obj for obj in new.values() if type(obj) in special_types]:
-                if type(obj) is types.FunctionType:
-                    by_value = not receiver.can_import(obj)
-                    level += [obj.__closure__, *fields.read(obj, "attribute").values()] if by_value else []
-                elif isinstance(obj, type):
-                    by_value = self._state.project.owns(obj) and not receiver.can_import(obj)
-                    level += [*vars(obj).values(), *obj.__bases__] if by_value else []
-                elif is_storage(obj):
-                    found.add(("storage", torch_internals.storage_identity(obj)))
-                elif not isinstance(obj, types.ModuleType):
-                    with contextlib.suppress(RuntimeError, NotImplementedError):  # a sparse tensor has no storage
-                        found.add(("storage", torch_internals.storage_identity(obj.untyped_storage())))
-                    level += vars(obj).values()
-        return found
 
 
 def _placeholder(lost: NotInherited) -> Call:

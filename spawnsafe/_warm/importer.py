@@ -15,7 +15,7 @@ from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._child import bootstrap
 from spawnsafe._ipc.protocol import ScriptImportError
 from spawnsafe._project.origin import is_project
-from spawnsafe._warm import inputs, preload, random_streams
+from spawnsafe._warm import inputs, preload, seeds
 from spawnsafe._warm.inputs import ImportRecord
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
@@ -27,7 +27,7 @@ class Importer:
     """Runs in a warm process. `obstacle()` names what the latest import has left that rules out its use, if any."""
 
     def __init__(self, obstacle: Callable[[], str | None] = lambda: None) -> None:
-        self.record, self.generators = ImportRecord(), random_streams.UnseededGenerators()
+        self.record, self.generators = ImportRecord(), seeds.UnseededGenerators()
         self.modules: set[str] = set()  # those that this process has, or has tried
         self.packages: set[str] = set()  # of the modules that it was asked for
         self._obstacle = obstacle
@@ -101,7 +101,7 @@ class Importer:
         """Import a module. Return why it is unfit, if it is."""
         modules, is_learned = set(sys.modules), unit == preload.LEARNED
         is_core = preload.is_core(name) and not is_learned
-        seeds = None if is_core else random_streams.global_seeds()
+        before_import = None if is_core else seeds.global_seeds()
         autoload = _without_autoload() if self._backends and name == "torch" else contextlib.nullcontext()
         with autoload, self._recording(with_files=not is_core) as variables:
             try:
@@ -119,7 +119,7 @@ class Importer:
         # Leaving torch out would make every start cold. So what it takes from PYTHONPATH stays, until that changes.
         files = (str(sys.modules[module].__file__) for module in own)
         self.record.files.update({file: inputs.stamp(file) for file in files})
-        if not is_core and random_streams.were_seeded(seeds):
+        if not is_core and seeds.were_seeded(before_import):
             return "sets a seed"
         return self._obstacle()
 

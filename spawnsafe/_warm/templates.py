@@ -113,7 +113,7 @@ class Templates:
 
     def fork(self, start: LoaderStart, with_imports: WithImports) -> tuple[list[IdleChild], Part] | None:
         """Return a loader's workers, and the part of the payload that they have yet to load."""
-        project = start.config.main_script, start.config.setup, start.config.inherit
+        project = start.config.main_script, start.config.setup, start.config.before_import
         template = self._template_of(start.loader)
         root = None if template.is_unfit else _contents(start.payload)
         children = template.fork((project, root), start.count, Role.WORKER)

@@ -68,4 +68,5 @@ def test_only_code_that_is_likely_to_run_counts(programs):
                 spawnsafe.run(unknown, (model,), warm=True)
             assert any("__main__.guarded" in note and "inherit=True" in note for note in caught.value.__notes__)
             assert spawnsafe.run(unknown, (model,), warm=True, inherit=True) == [1]
+            assert spawnsafe.run(unknown, (model,), warm=True, inherit=False) == [1]
     """)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import stat
@@ -34,6 +35,14 @@ def standard_stream(file: object) -> tuple[str, bool] | None:
     if issubclass(type(file), io.TextIOBase) and type(file).__module__.startswith(_HOSTS):
         return "stdout" if vars(file).get("name") == "stdout" else "stderr", False
     return None
+
+
+def is_redirection(file: Any) -> bool:
+    """Whether this is a file that has taken the place of a standard stream, as with `redirect_stdout`."""
+    with contextlib.suppress(OSError, ValueError):  # it has no descriptor, or is closed
+        is_text = system.HAS_FORK and type(file) is io.TextIOWrapper
+        return is_text and (file is sys.stdout or file is sys.stderr) and file.fileno() > 2
+    return False
 
 
 def is_abstract_stream(cls: type) -> bool:
@@ -72,9 +81,10 @@ def _file(file: Any, converter: Converter) -> Reduction:
 def with_shared_position(file: Any, converter: Converter) -> Reduction:
     """Send a regular file that is open only for writing as its descriptor, so that no process writes over another."""
     raw = getattr(buffered := getattr(file, "buffer", file), "raw", buffered)
-    if not system.HAS_FORK or type(raw) is not io.FileIO or file.closed or standard_stream(file):
+    if not system.HAS_FORK or type(raw) is not io.FileIO or file.closed:
         return NotImplemented
-    if raw.mode not in ("wb", "xb") or not stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+    is_written = raw.mode in ("wb", "xb") and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
+    if not (is_redirection(file) or (is_written and not standard_stream(file))):
         return NotImplemented
     descriptor = reduction.DupFd(raw.fileno())  # type: ignore[attr-defined, unused-ignore]
     return _open_descriptor, (descriptor, raw.name, "wb" if file is buffered else "w", _options(file))

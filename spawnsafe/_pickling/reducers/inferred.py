@@ -34,8 +34,9 @@ def for_child(converter: Converter) -> list[Call]:
     converter.reachable.add_sent_code(converter.code)
     converter.reachable.add_methods_named_by_libraries()
     script = converter.receiver.script
-    is_choosing = script and converter.on_conversion and any(missing_globals(converter.reachable, script))
-    if script and is_choosing and not torch_would_fail(LikelyCode(converter.code, converter.start.packages), script):
+    is_choosing = converter.on_conversion and not converter.start.is_fixed
+    in_doubt = script and is_choosing and any(missing_globals(converter.reachable, script))
+    if script and in_doubt and not torch_would_fail(LikelyCode(converter.code, converter.start.packages), script):
         return imports_for(converter.reachable, converter)
     return _steps(converter)
 

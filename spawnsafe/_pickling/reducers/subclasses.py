@@ -41,11 +41,17 @@ def conversion_for(cls: type, converter: Converter) -> Conversion | None:
     if cls is base or not modules <= {None, "collections", "random"}:
         return None
     if definer(cls, "__new__") in (None, *base.__mro__):
-        applies = base in _FILLERS or base is frozenset
+        applies = (base in _FILLERS or base is frozenset) and not _is_right_as_pickled(cls, base)
     else:  # a library's `__new__` may look up a singleton in a table, which the parent's state leaves out
         is_own = is_project(getattr(cls.__new__, "__globals__", {}), converter.start.packages)
         applies = is_own and base in (object, frozenset, *_VALUES, *_FILLERS)
     return functools.partial(_whole, base) if applies else None
+
+
+def _is_right_as_pickled(cls: type, base: type) -> bool:
+    """Whether pickle runs none of the class's code. It is then several times as fast, which matters for records."""
+    used = (*_HOOKS, "__setitem__", "append", "extend", "items", "__iter__")
+    return base in (dict, list) and all(definer(cls, name) in (None, *base.__mro__) for name in used)
 
 
 def _own_factory(mapping: Any, converter: Converter) -> Reduction:

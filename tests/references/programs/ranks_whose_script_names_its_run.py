@@ -1,7 +1,9 @@
 import contextlib
+import ctypes
 import enum
 import glob
 import os
+import tempfile
 import time
 from typing import NamedTuple
 
@@ -10,6 +12,14 @@ import torch
 
 RUN = f"run-{time.time_ns()}"
 os.makedirs(RUN)
+DESCRIPTOR, _ = tempfile.mkstemp(dir=RUN)
+os.write(DESCRIPTOR, b"written")
+os.close(DESCRIPTOR)
+ctypes.MARK = ["only an import of the script sets this"]
+
+
+class Native(ctypes.Structure):
+    pass
 
 
 class Folder(enum.Enum):
@@ -38,8 +48,9 @@ if __name__ == "__main__":
 
     def train(rank):
         print("printed", flush=True)
+        os.write(1, b"to the terminal\n")
         defaults = Folder.LOGS.value == f"{RUN}/logs", Paths().run == RUN, born() == parent
-        tools.report(rank, defaults, Folder.latest, torch.get_default_dtype())
+        tools.report(rank, defaults, Folder.latest, torch.get_default_dtype(), ctypes.MARK)
 
     with open("output", "w") as file, contextlib.redirect_stdout(file):
         tools.launch(train)
