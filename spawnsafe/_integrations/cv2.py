@@ -10,6 +10,7 @@ import cv2
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter
+from spawnsafe._project import native_writers
 from spawnsafe._state import providers
 
 # Every setting of these classes has a getter and a setter. SIFT and the matchers have some without, and others, such as
@@ -55,3 +56,6 @@ def _set_threads(count: int) -> None:
 
 
 providers.register_parts("cv2", _capture)
+
+
+native_writers.register("cv2", "imwrite")

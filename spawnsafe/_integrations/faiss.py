@@ -9,6 +9,7 @@ import faiss
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
+from spawnsafe._project import native_writers
 
 
 @reopening.rebuilds(faiss.IndexBinary, faiss.VectorTransform, subclasses=True)
@@ -50,3 +51,6 @@ def _configure(obj: Any, settings: dict[str, float]) -> Any:
     for path, owner, name in _fields(obj):
         setattr(owner, name, settings.get(path, getattr(owner, name)))
     return obj
+
+
+native_writers.register("faiss", "write_index")

@@ -10,6 +10,7 @@ import h5py
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
+from spawnsafe._project import native_writers
 
 # What a dataset can be opened with.
 _DATASET_SETTINGS = ("chunk_cache", "efile_prefix", "virtual_prefix", "virtual_printf_gap", "virtual_view")
@@ -88,3 +89,6 @@ def _closed(cls: type) -> Any:
         if cls is h5py.Dataset:
             return file.create_dataset("closed", data=0)
         return file if cls is h5py.File else file["/"]
+
+
+native_writers.register("h5py", "File.__init__", takes_mode=True)

@@ -12,6 +12,7 @@ import rasterio
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
+from spawnsafe._project import native_writers
 
 # What GDAL's configuration, or a file beside the dataset, may change as it is opened.
 _DESCRIPTION = ("meta", "nodatavals", "scales", "offsets", "colorinterp", "mask_flag_enums", "block_shapes")
@@ -64,3 +65,6 @@ def _open(parts: list[str], driver: str, options: dict[str, Any], environment: d
     with warnings.catch_warnings(), rasterio.Env(**environment) if environment else contextlib.nullcontext():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)  # the program has had that warning
         return rasterio.open("".join(parts), driver=driver, **options)
+
+
+native_writers.register("rasterio", "open", takes_mode=True)

@@ -8,6 +8,7 @@ import soundfile
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
+from spawnsafe._project import native_writers
 
 # A file without a header is opened with these.
 _RAW_SETTINGS = ("samplerate", "channels", "subtype", "endian", "format")
@@ -23,3 +24,6 @@ def _sound(sound: Any, converter: Converter) -> Call | None:
     options = {name: getattr(sound, name) for name in _RAW_SETTINGS if sound.format == "RAW"}
     opened = Call(reopening.construct, type(sound), soundfile.SoundFile, (path,), options)
     return Call(reopening.at_position, opened, sound.tell())
+
+
+native_writers.register("soundfile", "SoundFile.__init__", takes_mode=True)

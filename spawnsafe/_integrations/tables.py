@@ -8,6 +8,7 @@ import tables
 
 from spawnsafe._pickling import registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable
+from spawnsafe._project import native_writers
 
 
 @reopening.reopens(tables.File)
@@ -45,3 +46,6 @@ def _open(path: str, options: dict[str, Any]) -> Any:
 
 
 registry.register_conversion(tables.Node, _node, subclasses=True)
+
+
+native_writers.register("tables", "open_file", takes_mode=True)

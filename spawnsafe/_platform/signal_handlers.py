@@ -6,8 +6,7 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
-SETTER = signal, "signal"  # the place of the function that sets a handler
-of = signal.getsignal
+get = signal.getsignal
 
 
 def installed() -> dict[int, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 from spawnsafe._base.inspection import names_in, namespace_of
 from spawnsafe._project.bytecode import attribute_uses
 from spawnsafe._project.reachable import ReachableCode
-from spawnsafe._upstream.python_internals import nested_code
+from spawnsafe._upstream.python_internals import global_uses, nested_code
 
 
 class LikelyCode(ReachableCode):
@@ -34,7 +34,7 @@ class LikelyCode(ReachableCode):
     def _names_in(self, code: types.CodeType, namespace: dict[str, Any]) -> set[str]:
         chains, names = attribute_uses(code).read, set[str]()
         for first, *attributes in chains:
-            module = namespace_of(namespace.get(first))
+            module = first in global_uses(code).read and namespace_of(namespace.get(first))
             if (first, "") not in chains and (not module or self._is_project(module)):  # unlike `torch.save`
                 names.update(attributes)
         return names

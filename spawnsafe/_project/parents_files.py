@@ -1,20 +1,22 @@
-"""Takes the place of Python's functions that change files, while a child repeats an import of the parent's."""
+"""Takes the place of the functions that change files, while a child repeats an import of the parent's."""
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import io
+import functools
 import os
-import shutil
+import re
+import subprocess
 import sys
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from spawnsafe._platform import system
-from spawnsafe._project.origin import is_project_calling
-from spawnsafe._project.private_copies import PrivateCopies
-from spawnsafe._upstream.python_internals import path_accessors
+from spawnsafe._project import native_writers
+from spawnsafe._project.origin import is_project, is_project_calling
+from spawnsafe._upstream.python_internals import PATH_ACCESSOR
 
 # What this process's repeated imports have made, and so may change.
 made_here: set[Path] = set()
@@ -23,50 +25,69 @@ made_here: set[Path] = set()
 class ParentsFiles(contextlib.ExitStack):
     """Each method takes the stock function, and then its arguments. What stays open works as usual after the exit."""
 
-    def __init__(self, copies: PrivateCopies) -> None:
+    def __init__(self, first_import: float) -> None:
         super().__init__()
-        self._copies = copies
+        self._first_import = first_import
 
-    def replacements(self) -> dict[tuple[Any, str], Any]:
+    def replacements(self) -> dict[str, dict[str, Any]]:
+        """Return them by module and name."""
+        opening, connecting = {"open": self._open}, {"connect": self._connect}
         of_paths = {"rename": _rename, "replace": _rename, **dict.fromkeys(("mkdir", "unlink", "rmdir"), _skip)}
-        return {
-            **{(owner, "open"): self._open for owner in (builtins, io, *path_accessors())},
-            **{(owner, name): each for owner in (os, *path_accessors()) for name, each in of_paths.items()},
-            (os, "open"): _open_descriptor,
-            (os, "remove"): _skip,
-            (os, "link"): _link,
-            (os, "symlink"): _link,
-            (shutil, "rmtree"): _skip,
+        links = {"link": _link, "symlink": _link}
+        found: dict[str, dict[str, Any]] = {
+            "builtins": opening,
+            "io": opening,
+            "os": {**of_paths, **links, "open": _open_descriptor, "remove": _skip, "system": _skip_command},
+            "pathlib": {f"{PATH_ACCESSOR}.{name}": each for name, each in (opening | of_paths).items()},
+            "shutil": {"rmtree": _skip},
+            "subprocess": {"Popen.__init__": self._start_process},
+            "fcntl": {"flock": _lock, "lockf": _lock},
+            "sqlite3": connecting,
+            "sqlite3.dbapi2": connecting,
         }
+        temporary = self.enter_context(native_writers.TemporaryFiles(self._is_changed))
+        for writer in native_writers.known:
+            found.setdefault(writer.module, {})[writer.name] = functools.partial(temporary.call, writer)
+        return found
 
-    def replacements_by_module(self) -> dict[str, dict[str, Any]]:
-        """Return those for modules that may not be imported yet, or may not exist."""
-        connect, locks = {"connect": self._connect}, {"flock": self._lock, "lockf": self._lock}
-        return {"sqlite3": connect, "sqlite3.dbapi2": connect, "fcntl": locks}
+    def _is_changed(self, path: Any) -> bool:
+        """Return whether the job has changed a file. The parent has run the same code, so that changes no other."""
+        return os.path.exists(path) and _is_parents(path) and os.path.getmtime(path) >= self._first_import
+
+    def _open(self, stock: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        only_writes = "w" in mode or "x" in mode or ("a" in mode and "+" not in mode)
+        if not (only_writes and "opener" not in kwargs and _is_parents(file) and os.path.isfile(file)):
+            return stock(file, mode, *args, **kwargs)
+        with system.anonymous_file() as scratch:
+            opened = stock(file, mode, *args, **kwargs, opener=lambda *_: os.dup(scratch.fileno()))
+        self.callback(_append_from_now_on, opened, Path(file).absolute())
+        return opened
+
+    def _start_process(self, stock: Any, popen: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+        """Start an idle command in place of one that names a changed file, unless the import needs what it does."""
+        words = (
+            re.split(r"[\s;&|<>='\"]+", args)
+            if isinstance(args, str)
+            else args
+            if isinstance(args, list | tuple)
+            else []
+        )
+        paths = [
+            Path(kwargs.get("cwd") or "", word).absolute() for word in words if isinstance(word, str | Path) and word
+        ]
+        has_pipe = more or subprocess.PIPE in map(kwargs.get, ("stdin", "stdout", "stderr"))
+        is_needed = has_pipe or not all(made_here.isdisjoint([path, *path.parents]) for path in paths)
+        if not is_needed and any(map(self._is_changed, paths)) and is_project_calling():
+            args, kwargs = [sys.executable, "-S", "-c", ""], {**kwargs, "shell": False, "executable": None}
+        stock(popen, args, *more, **kwargs)
 
     def _connect(self, stock: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
         """Connect to an SQLite database, which ignores changes if it is the parent's."""
         is_parents = "memory" not in str(database) if kwargs.get("uri") else database and _is_parents(database)
         connection = stock(database, *args, **kwargs)
         if is_parents:
-            connection.set_authorizer(_ignore_changes)
-            self.callback(_allow_changes, connection)
+            self.enter_context(_ignoring_changes(connection))
         return connection
-
-    def _lock(self, stock: Any, *args: Any) -> None:
-        """Lock a file only for a library's import. The parent may still hold what the project's code has locked."""
-        if sys.gettrace() is not self._copies:
-            stock(*args)
-
-    def _open(self, stock: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        path = self._copies.original_of(file)  # the file keeps a copy's name, which may be passed on to native code
-        only_writes = "w" in mode or "x" in mode or ("a" in mode and "+" not in mode)
-        if not (only_writes and "opener" not in kwargs and _is_parents(path) and os.path.isfile(path)):
-            return stock(file, mode, *args, **kwargs)
-        with system.anonymous_file() as scratch:
-            opened = stock(file, mode, *args, **kwargs, opener=lambda *_: os.dup(scratch.fileno()))
-        self.callback(_append_from_now_on, opened, Path(path).absolute())
-        return opened
 
 
 def _is_parents(path: Any) -> bool:
@@ -110,17 +131,43 @@ def _link(stock: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         stock(src, dst, *args, **kwargs)
 
 
-def _ignore_changes(action: int, table: str | None, column: Any, schema: str | None, trigger: Any) -> int:
+def _skip_command(stock: Any, command: Any) -> int:
+    """Skip a command whose only use can be its effect."""
+    return 0 if is_project_calling() else stock(command)
+
+
+def _lock(stock: Any, *args: Any) -> None:
+    """Lock a file only for a library's import. The parent may still hold what the project's top has locked."""
+    tops = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>")
+    if not is_project(next(tops, {})):
+        stock(*args)
+
+
+@contextlib.contextmanager
+def _ignoring_changes(connection: Any) -> Iterator[None]:
+    """An authorizer can make SQLite ignore any change but the deletion of rows, for which it takes triggers."""
     import sqlite3
 
-    if schema != "main" or action not in (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE):
-        return sqlite3.SQLITE_OK
-    deletes_rows = action == sqlite3.SQLITE_DELETE and table != "sqlite_master"  # which SQLite can't be told to ignore
-    return sqlite3.SQLITE_DENY if deletes_rows else sqlite3.SQLITE_IGNORE
+    def authorize(action: int, table: str | None, column: Any, schema: str | None, trigger: Any) -> int:
+        drops = action == sqlite3.SQLITE_DELETE and table == "sqlite_master"
+        changes = drops or action in (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE)
+        return sqlite3.SQLITE_IGNORE if changes and schema == "main" else sqlite3.SQLITE_OK
 
-
-def _allow_changes(connection: Any) -> None:
-    import sqlite3
-
-    with contextlib.suppress(sqlite3.ProgrammingError):  # it has been closed
-        connection.set_authorizer(lambda *_: sqlite3.SQLITE_OK)  # which also forgets the prepared statements
+    triggers = []
+    with contextlib.suppress(sqlite3.DatabaseError):  # the program will meet that error itself
+        listing = "select name from sqlite_master where sql like 'create table%' and name not like 'sqlite_%'"
+        for number, (table,) in enumerate(connection.execute(listing).fetchall()):
+            name, quoted = f"spawnsafe_{number}", table.replace('"', '""')
+            connection.execute(
+                f'create temp trigger {name} before delete on "{quoted}" begin select raise(ignore); end'
+            )
+            triggers.append(name)
+    connection.set_authorizer(authorize)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(sqlite3.ProgrammingError):  # it has been closed
+            connection.set_authorizer(lambda *_: sqlite3.SQLITE_OK)  # which also forgets the prepared statements
+            connection.commit()
+            for name in triggers:
+                connection.execute(f"drop trigger temp.{name}")

@@ -1,16 +1,14 @@
 """Keeps an import that a child repeats from undoing what the parent has done since its own, to files or to itself.
 
-Under fork the project's top-level code would not run again at all. parents_files.py and private_copies.py see to files.
+Under fork the project's top-level code would not run again at all. parents_files.py sees to the files.
 """
 
 from __future__ import annotations
 
-import atexit
-import builtins
 import contextlib
+import functools
 import os
 import random
-import subprocess
 import sys
 import threading
 import types
@@ -24,7 +22,6 @@ from spawnsafe._platform import running_child, signal_handlers
 from spawnsafe._project.modules import when_imported
 from spawnsafe._project.origin import is_project, is_project_calling
 from spawnsafe._project.parents_files import ParentsFiles, made_here
-from spawnsafe._project.private_copies import PrivateCopies, tracing
 
 
 class _Replacement(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, unused-ignore]
@@ -48,35 +45,29 @@ class _Replacement(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, u
 
 
 _importing_thread: int | None = None
-_copies: PrivateCopies
 
 
 @contextlib.contextmanager
 def repeating(first_import: float) -> Iterator[None]:
     """Run a block that repeats what the parent has run since the time `first_import`."""
-    global _importing_thread, _copies
+    global _importing_thread
     if _importing_thread is not None:
-        with tracing(_copies):
-            yield
+        yield
         return
 
-    def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        files.callback(_restore, owner, name, stock := getattr(owner, name))
-        setattr(owner, name, _Replacement(stock, replacement))
-
     def replace_in(module: str) -> None:
-        for name, replacement in files.replacements_by_module()[module].items():
-            replace(sys.modules[module], name, replacement)
+        for path, replacement in replacements[module].items():
+            *classes, name = path.split(".")
+            with contextlib.suppress(AttributeError):  # this release of a library lacks it
+                owner = functools.reduce(getattr, classes, sys.modules[module])
+                files.callback(_restore, owner, name, stock := getattr(owner, name))
+                setattr(owner, name, _Replacement(stock, replacement))
 
-    copies = PrivateCopies(first_import)
-    with ParentsFiles(copies) as files, contextlib.closing(copies), _same_surroundings():
-        _importing_thread, _copies = threading.get_ident(), copies
+    with ParentsFiles(first_import) as files, _same_surroundings():
+        replacements, _importing_thread = files.replacements() | _REPLACEMENTS, threading.get_ident()
         try:
-            for place, replacement in (files.replacements() | _REPLACEMENTS).items():
-                replace(*place, replacement)
-            files.callback(when_imported(files.replacements_by_module(), replace_in))
-            with tracing(copies):
-                yield
+            files.callback(when_imported(replacements, replace_in))
+            yield
         finally:
             _importing_thread = None
 
@@ -100,26 +91,6 @@ def _restore(owner: Any, name: str, stock: Any) -> None:
         setattr(owner, name, stock)
 
 
-def _import(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """Spare a library's import the tracing, which would slow it. A module of the project turns it on again."""
-    if sys.gettrace() is None:
-        return stock(*args, **kwargs)
-    with tracing(None):
-        return stock(*args, **kwargs)
-
-
-def _skip_command(stock: Any, command: Any) -> int:
-    """Skip a command whose only use can be its effect."""
-    return 0 if is_project_calling() else stock(command)
-
-
-def _start_process(stock: Any, popen: Any, args: Any, *more: Any, **kwargs: Any) -> None:
-    """Start a command that has a pipe. In place of any other, start one that does nothing."""
-    if is_project_calling() and not more and subprocess.PIPE not in map(kwargs.get, ("stdin", "stdout", "stderr")):
-        args, kwargs = [sys.executable, "-S", "-c", ""], {**kwargs, "shell": False, "executable": None}
-    stock(popen, args, *more, **kwargs)
-
-
 def _register_exit_handler(stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Leave the project's handlers to the parent, whose files they may remove, unless one names a file made here."""
     paths = [Path(each).absolute() for each in args if isinstance(each, str | os.PathLike)]
@@ -130,7 +101,7 @@ def _register_exit_handler(stock: Any, function: Any, /, *args: Any, **kwargs: A
 def _set_signal_handler(stock: Any, signalnum: int, handler: Any) -> Any:
     """Leave the project's handlers to the parent's state, which has those that are still set."""
     is_projects = is_project(getattr(handler, "__globals__", {}))
-    return signal_handlers.of(signalnum) if is_projects else stock(signalnum, handler)
+    return signal_handlers.get(signalnum) if is_projects else stock(signalnum, handler)
 
 
 def _start_thread(stock: Any, thread: threading.Thread) -> None:
@@ -139,11 +110,8 @@ def _start_thread(stock: Any, thread: threading.Thread) -> None:
     stock(thread)
 
 
-_REPLACEMENTS: dict[tuple[Any, str], Any] = {
-    (atexit, "register"): _register_exit_handler,
-    (builtins, "__import__"): _import,
-    (os, "system"): _skip_command,
-    signal_handlers.SETTER: _set_signal_handler,
-    (subprocess.Popen, "__init__"): _start_process,
-    (threading.Thread, "start"): _start_thread,
+_REPLACEMENTS: dict[str, dict[str, Any]] = {
+    "atexit": {"register": _register_exit_handler},
+    "signal": {"signal": _set_signal_handler},
+    "threading": {"Thread.start": _start_thread},
 }

@@ -19,11 +19,12 @@ from typing import IO, Any
 
 from spawnsafe._base.inspection import set_class_attribute
 from spawnsafe._platform import system
-from spawnsafe._project import constants, main_guard
+from spawnsafe._project import main_guard
 from spawnsafe._project.functions import CODE_TYPES, functions_of_module, layers_of
 from spawnsafe._project.modules import Project
 from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import nested_code
+from spawnsafe._upstream.torch_internals import is_scripted_class
 
 # The attribute of a module's loader that holds its code. A reload makes a new loader, and so takes the new code.
 _CODE = "_spawnsafe_code"
@@ -138,7 +139,6 @@ class KeptFinder:
 
     def __init__(self, file: system.InheritedFile, first_import: float) -> None:
         self.first_import = first_import
-        self.script_constants: constants.Constants = ()
         with open(file.fd, "rb"), mmap.mmap(file.fd, 0, access=mmap.ACCESS_READ) as data:
             self._modules: dict[str, tuple[str, Any, bytes]] = marshal.loads(data)
 
@@ -160,7 +160,7 @@ class KeptFinder:
         script = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
         vars(script).update(__file__=spec.origin, __loader__=spec.loader, __cached__=None, __package__=spec.parent)
         script.__spec__ = spec if module else None
-        constants.run(getattr(spec.loader, _CODE), vars(script), self.script_constants)
+        exec(getattr(spec.loader, _CODE), vars(script))
         mp_internals.set_script(script)
         script.__name__ = "__main__"  # as under fork, since it names loggers and the entries of registries
         _rename_definitions(vars(script).values())
@@ -171,7 +171,7 @@ def _rename_definitions(values: Iterable[Any]) -> None:
     for each in [layer for value in values for layer in layers_of(value)]:
         if type(each) in CODE_TYPES and each.__module__ == "__mp_main__":
             each.__module__ = "__main__"
-        elif issubclass(type(each), type) and each.__module__ == "__mp_main__":
+        elif issubclass(type(each), type) and each.__module__ == "__mp_main__" and not is_scripted_class(each):
             # Python 3.13 forgets a class's line with its module, and `inspect.getsource` needs it.
             line = {name: value for name, value in vars(each).items() if name == "__firstlineno__"}
             for name, value in {"__module__": "__main__", **line}.items():

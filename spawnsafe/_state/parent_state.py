@@ -12,7 +12,7 @@ from spawnsafe._base.options import Inherit, pass_on
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer
 from spawnsafe._platform import signal_handlers
-from spawnsafe._project import constants, sources
+from spawnsafe._project import native_writers, sources
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import is_registered_by_value
 from spawnsafe._state import distributed, fork_hooks, logs, providers, random_streams, settings, streams
@@ -30,11 +30,11 @@ class BeforeImport:
     log_files: tuple[str, ...]
     group: distributed.GroupStandIn | None
     packages: frozenset[str]
-    script_constants: constants.Constants
+    writers: tuple[native_writers.Writer, ...]
 
     def __call__(self) -> sources.KeptFinder:
         sys.meta_path.insert(0, self.code)
-        self.code.script_constants = self.script_constants
+        native_writers.known[:] = self.writers
         logs.keep_files(self.log_files)
         fork_hooks.drop_while_loading(self.packages)
         if self.group is not None:
@@ -78,10 +78,8 @@ class ParentState:
         for stream, path in () if is_trial else self._log_files:
             logs.append_from_now_on(stream, path)
         group = None if self._for_ranks else distributed.default_group()
-        project = self._captured.project
-        code = sources.code_of(script := project.modules.get("__main__", {}))
-        values = constants.of(code, script) if code else ()
-        return BeforeImport(sources.KeptSources.of(project), tuple(logs.files()), group, project.packages, values)
+        project, writers = self._captured.project, tuple(native_writers.known)
+        return BeforeImport(sources.KeptSources.of(project), tuple(logs.files()), group, project.packages, writers)
 
     def write(self, packer: Packer, writer: Writer) -> None:
         self._code_of_root = StateWriter(self._captured, packer, writer).write()

@@ -308,11 +308,8 @@ def nested_code(code: types.CodeType) -> list[types.CodeType]:
     return [const for const in code.co_consts if type(const) is types.CodeType]
 
 
-def path_accessors() -> list[Any]:
-    """Return the object in which Python 3.10's pathlib keeps `open` and the functions of `os`, if there is one."""
-    import pathlib
-
-    return [vars(pathlib)["_normal_accessor"]] if sys.version_info < (3, 11) else []
+# The object in which Python 3.10's pathlib keeps `open` and the functions of `os`.
+PATH_ACCESSOR = "_normal_accessor"
 
 
 def log_handlers() -> list[Any]:

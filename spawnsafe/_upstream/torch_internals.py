@@ -172,6 +172,12 @@ def load_script_module(archive: bytes) -> Any:
     return torch.jit._recursive.wrap_cpp_module(loaded)
 
 
+def is_scripted_class(cls: type) -> bool:
+    """Whether TorchScript has compiled a class, which it then finds by its module and name."""
+    state = sys.modules.get("torch.jit._state")
+    return state is not None and state._get_script_class(cls) is not None
+
+
 def compiled_module(script: Any) -> Any:
     """Return the RecursiveScriptModule that a traced module wraps, or the module itself if it is one."""
     return vars(script).get("_actual_script_module", script)

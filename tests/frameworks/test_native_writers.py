@@ -3,7 +3,7 @@
 import pytest
 
 SCRIPT = """
-    import pathlib, sys, h5py, pandas, spawnsafe
+    import pathlib, sys, h5py, cv2, faiss, numpy, pandas, rasterio, safetensors.numpy, soundfile, spawnsafe
     from loguru import logger
     from torch.utils.data import DataLoader
 
@@ -13,6 +13,17 @@ SCRIPT = """
         with h5py.File(pathlib.Path("history.h5"), "a") as file:
             file[str(len(file))] = value
         pandas.DataFrame({"x": [value]}).to_parquet(path="table.parquet")
+        pandas.DataFrame({"x": [value]}).to_feather("other.feather")
+        pandas.DataFrame({"x": [value]}).to_hdf("other.h5", key="x")
+        safetensors.numpy.save_file({"x": (image := numpy.full((1, 1), value, "u1"))}, "other.safetensors")
+        cv2.imwrite("other.png", image)
+        faiss.write_index(faiss.IndexFlatL2(value), "other.faiss")
+        soundfile.write("other.wav", [0.0] * value, 8000)
+        with rasterio.open("other.tif", "w", "GTiff", 1, 1, 1, dtype="uint8") as file:
+            file.write(image, 1)
+
+    def others():
+        return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in pathlib.Path().glob("other.*")}
 
     def read(_):
         logger.info("read")
@@ -31,6 +42,7 @@ SCRIPT = """
 
     if __name__ == "__main__":
         write(2)
+        before = others()
         logger.info("start")
         if sys.argv[1] == "kept":
             KEPT["last"] = 2
@@ -39,6 +51,7 @@ SCRIPT = """
         loader = DataLoader(range(1), num_workers=1, collate_fn=in_child, multiprocessing_context=context)
         seen = [*loader, *spawnsafe.run(lambda rank: in_child(rank))]
         assert [files for files, _ in seen] == [read(0)] * 2 == [(2, 2, 2)] * 2
+        assert others() == before and len(before) == 7
         assert open("train.log").read().split() == ["start", "read", "read", "read"]
         if sys.argv[1] == "kept":
             assert list(h5py.File("results.h5")) == ["best", "last"]

@@ -40,6 +40,7 @@ def test_only_code_that_is_likely_to_run_counts(programs):
                 return usage
 
         def calls(rank, model): return [model][0].save()
+        def shadows(rank, torch): return torch.save()
         def moves(rank, model): return model.to("cpu")
         def names(rank, model): return getattr(model, "plot")()
         def prefix(rank, model): return getattr(model, f"on_{rank}")()
@@ -59,7 +60,7 @@ def test_only_code_that_is_likely_to_run_counts(programs):
             torch.manual_seed(7)
             model = Model()
             assert not [fn for fn in (idle, saves, imports, constant, unknown, binds, handles) if is_forks(fn, model)]
-            assert not [fn for fn in (calls, moves, names, prefix, suffix, fires) if not is_forks(fn, model)]
+            assert not [fn for fn in (calls, shadows, moves, names, prefix, suffix, fires) if not is_forks(fn, model)]
             assert not [cls for cls in (Forward, Frozen, Data) if not is_forks(idle, cls())]
             assert spawnsafe.run(seed, (model,), warm=True) != [7]
 

@@ -14,6 +14,16 @@ class Twice(torch.nn.Module):
         return x * times
 
 
+class Box:
+    def __init__(self, size: int):
+        self.size = size
+
+
+def test_a_compiled_class_is_known():
+    assert not torch_internals.is_scripted_class(Box)
+    assert torch_internals.is_scripted_class(script(Box))
+
+
 def test_a_traced_module_wraps_a_scripted_one():
     scripted = script(torch.nn.Sequential(torch.nn.ReLU()))
     traced = torch.jit._trace.trace(torch.nn.ReLU(), torch.ones(1))

@@ -11,6 +11,7 @@ import io
 import logging
 import multiprocessing
 import os
+import pathlib
 import pickle
 import queue
 import tempfile
@@ -181,7 +182,7 @@ def test_an_executor_starts_all_its_workers_and_the_script_is_set(programs):
 
 def test_pathlib_calls_what_can_be_replaced(monkeypatch, tmp_path):
     removed = []
-    for owner in (os, *python_internals.path_accessors()):
+    for owner in filter(None, (os, getattr(pathlib, python_internals.PATH_ACCESSOR, None))):
         monkeypatch.setattr(owner, "rmdir", removed.append)
     tmp_path.rmdir()
     assert removed == [tmp_path]

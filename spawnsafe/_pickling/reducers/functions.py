@@ -68,7 +68,7 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
         # But plain pickle takes it to be, and a forked reader's is.
         same_as = Call(_received.unless_provided, module_globals, name)
     is_saved_from_script = converter.destination is Destination.FILE and function.__module__ in MAIN_NAMES
-    if is_saved_from_script and name is not None and not has_state:
+    if is_saved_from_script and name is not None and not cells and not vars(function):  # defaults as under torch.save
         same_as = _rebuild.IN_SCRIPT + name
     # One call for each cell, so that functions which share a variable still do.
     made = converter.once(_rebuild.cell, dict)

@@ -18,9 +18,11 @@ execute("insert into rows values ('at the top')")
 execute("update rows set name = 'renamed'")
 KEPT = sqlite3.connect("rows.db", isolation_level=None)
 KEPT.execute("insert into rows values ('kept')")
+execute("delete from rows where name = 'in main'")
 
 
 def collate(_):
+    KEPT.execute("delete from rows where name = 'renamed'")
     KEPT.execute("insert into rows values ('kept')")
     return execute("select * from rows")
 
