@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 # A prime that no program would choose, and small enough to be harmless to one that reads it and keeps it.
 _RARELY = 1_000_003
-_MANY = 100_000
+_MANY, _MANY_COLLECTIONS = 100_000, 50
 YOUNGEST, OLDEST = 0, 2
 
 
@@ -26,7 +26,7 @@ def gc_paused(generation: int = YOUNGEST) -> Iterator[None]:
         # Imported code may have scaled the threshold, or chosen its own.
         factor, remainder = divmod(gc.get_threshold()[generation], _RARELY)
         if factor and not remainder:
-            _skip_young_scans()
+            _skip_due_scans()
             _set_threshold(generation, before * factor)
 
 
@@ -36,8 +36,9 @@ def _set_threshold(generation: int, value: int) -> None:
     gc.set_threshold(*thresholds)
 
 
-def _skip_young_scans() -> None:
-    """Freezing and thawing moves every object to the oldest generation, unscanned. It would thaw a user's too."""
-    if gc.get_count()[0] > _MANY and not gc.get_freeze_count():
+def _skip_due_scans() -> None:
+    """Freezing and thawing skips the scans that have become due. It would thaw a user's frozen objects too."""
+    young, _, old = gc.get_count()
+    if (young > _MANY or old > _MANY_COLLECTIONS) and not gc.get_freeze_count():
         gc.freeze()
         gc.unfreeze()

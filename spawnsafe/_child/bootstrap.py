@@ -10,7 +10,7 @@ from multiprocessing import spawn
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.gc_pause import gc_paused
+from spawnsafe._base.gc_pause import OLDEST, gc_paused
 from spawnsafe._base.import_hooks import ImportHook
 from spawnsafe._child import ddp
 from spawnsafe._child.failure import MissingGlobalError
@@ -31,10 +31,12 @@ def bootstrap(config: ChildConfig, rank: int | None = None) -> MappedPayload:
     allow_breakpoints()
     while before_script:
         before_script.pop()()
-    # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot.
+    # Importing torch frees next to nothing, so collections would only scan a growing heap. The script may free a lot,
+    # so for that only the full ones are put off.
     sys.meta_path.insert(0, hook := ImportHook(["torch"], lambda name, module: gc_paused()))
     try:
-        _import_main_script(config.main_script, config.before_import() if config.before_import else None)
+        with gc_paused(OLDEST):
+            _import_main_script(config.main_script, config.before_import() if config.before_import else None)
         _confirm(config.names_to_confirm)
         if rank is not None:
             import torch  # noqa: F401  # as under torch's launcher, and after the script has set its variables

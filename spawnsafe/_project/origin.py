@@ -52,7 +52,7 @@ def is_project(module: str | Mapping[str, Any], packages: frozenset[str] = froze
     if name in MAIN_NAMES:  # a test runner's or a kernel's `__main__` is installed
         name = getattr(namespace.get("__spec__"), "name", name)
         return type(file) is not str or _is_project_file(name, file, packages)
-    return type(file) is str and bool(os.path.dirname(file)) and _is_project_file(name, file, packages)
+    return type(file) is str and _is_project_file(name, file, packages) and bool(os.path.dirname(file))
 
 
 def is_project_package(name: str) -> bool:

@@ -18,8 +18,7 @@ from spawnsafe._project.origin import is_project
 from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._upstream import mp_internals, python_internals
 
-# Found on import: the search reads the whole heap, which a warm server has then neither filled nor frozen.
-_REGISTERED = python_internals.fork_hook_lists()
+registered = functools.cache(python_internals.fork_hook_lists)  # its search reads the whole heap
 _PLAIN_OWNERS = (dict, list, set, collections.deque, type(threading.Lock()), type(threading.RLock()))
 
 
@@ -33,7 +32,7 @@ pending: list[Hook] = []
 
 
 def of_project(project: Project) -> list[Hook]:
-    hooks = [Hook(when, function) for when, functions in _REGISTERED.items() for function in functions.copy()]
+    hooks = [Hook(when, function) for when, functions in registered().items() for function in functions.copy()]
     hooks += [Hook("", function, (obj,)) for obj, function in mp_internals.after_fork_hooks()]
     return [hook for hook in hooks if _is_projects(hook.function, project)]
 

@@ -101,13 +101,14 @@ class Libraries:
             if cls in _NEVER_STATE or (cls is types.FunctionType and value.__globals__ is home):
                 continue
             is_class = issubclass(cls, type)
-            layers = layers_of(value) if cls in CODE_TYPES else [value if is_class else cls] * callable(value)
-            if any(map(project.owns, layers)):
+            is_code = cls in CODE_TYPES
+            wraps_own = is_code and hasattr(value, "__wrapped__") and any(map(project.owns, layers_of(value)))
+            if wraps_own or ((is_code or callable(value)) and project.owns(value if is_class or is_code else cls)):
                 yield name
             elif is_class:
                 if owner is None and _can_be_patched(value, module):
                     self._add(_Scope(module, value, home, python_internals.viewed_mapping(vars(value))))
-            elif owner is None and cls not in CODE_TYPES and not is_dunder(name):
+            elif owner is None and not is_code and not is_dunder(name):
                 self._globals.setdefault(id(value), {})[module, name] = None
                 self.types.add(cls)
 

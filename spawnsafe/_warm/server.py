@@ -25,6 +25,7 @@ from typing import Any, NamedTuple, NoReturn
 from spawnsafe._child import rank
 from spawnsafe._fork import child, process
 from spawnsafe._platform import linux, running_child, system
+from spawnsafe._state import fork_hooks
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 from spawnsafe._warm import idle
 from spawnsafe._warm.importer import Importer
@@ -64,6 +65,7 @@ class ForkRequest(NamedTuple):
 
 def main(descriptor: int, parent: int) -> NoReturn:
     linux.block_interrupts(True)  # Ctrl-C is for the parent and its children
+    fork_hooks.registered()  # in a child, the search would have to thaw the heap
     _Server(Connection(descriptor), parent).serve()
 
 
