@@ -102,6 +102,25 @@ def test_a_template_lasts_until_something_changes(programs):
     assert [pid for event, pid in events if event == "exit"] == [parent]
 
 
+def test_a_file_that_a_load_reads_natively_is_watched(programs):
+    source = """
+        class Mapped(Items):
+            def __getstate__(self):
+                return {**vars(self), "values": None}
+
+            def __setstate__(self, state):
+                vars(self).update(state, values=torch.from_file(state["path"], size=1, dtype=torch.uint8).clone())
+
+        if __name__ == "__main__":
+            data = Mapped(lambda data: data.values.item(), path="byte")
+            loader = DataLoader(data, None, num_workers=2, multiprocessing_context=spawnsafe.get_context())
+            for value in (1, 2):
+                pathlib.Path("byte").write_bytes(bytes([value] * value))
+                assert list(loader) == [value] * 2
+    """
+    run(programs, source)
+
+
 def test_workers_share_no_position_and_no_unseeded_stream(programs):
     programs.write("lines", "first\nsecond\nthird\n")
     source = """
