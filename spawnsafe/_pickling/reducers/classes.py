@@ -203,6 +203,14 @@ def _descriptor(obj: Any, converter: Converter) -> Reduction:
     return then(_rebuild.descriptor, (cls, base, args), _rebuild.set_fields, fields(obj))
 
 
+def _partial_method(method: Any, converter: Converter) -> Reduction:
+    """From Python 3.14 its `__new__` takes the function, which pickle does not give it."""
+    if sys.version_info < (3, 14):
+        return NotImplemented
+    converter.note("code", method)
+    return then(_rebuild.descriptor, (type(method), object, ()), _rebuild.set_fields, vars(method))
+
+
 def _native_descriptor(obj: Any, converter: Converter) -> Reduction:
     converter.note("code", obj)
     return getattr, (obj.__objclass__, obj.__name__)
@@ -257,6 +265,7 @@ def _mapping_proxy(proxy: Any, converter: Converter) -> Reduction:
 BY_TYPE: dict[type, Conversion] = {
     type: _class,
     **dict.fromkeys(_DESCRIPTORS, _descriptor),
+    functools.partialmethod: _partial_method,
     types.GetSetDescriptorType: _native_descriptor,
     types.CellType: _cell,
     **dict.fromkeys(_TYPE_VARIABLES, _type_variable),

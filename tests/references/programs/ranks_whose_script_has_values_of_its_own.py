@@ -7,6 +7,7 @@ import tempfile
 
 import tools
 import torch
+from torch.jit._script import script  # no longer public in torch 2.16
 
 with tempfile.TemporaryDirectory() as folder:
     subprocess.check_call(["cp", "tools.py", folder])
@@ -24,7 +25,7 @@ class Stage(enum.Enum):
 Stage.latest = 0
 
 
-@torch.jit.script
+@script
 class Box:
     def __init__(self, size: int):
         self.size = size
@@ -50,7 +51,7 @@ if __name__ == "__main__":
     def train(rank):
         print("printed", flush=True)
         os.write(1, b"to the terminal\n")
-        values = born() == parent, Stage.latest, torch.get_default_dtype(), ctypes.MARK, torch.jit.script(boxed)(3)
+        values = born() == parent, Stage.latest, torch.get_default_dtype(), ctypes.MARK, script(boxed)(3)
         tools.report(rank, *values)
 
     with open("output", "w") as file, contextlib.redirect_stdout(file):

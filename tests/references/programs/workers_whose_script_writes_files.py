@@ -23,7 +23,7 @@ os.symlink("status", "run/latest")
 os.system("echo started > run/shell")
 subprocess.run("echo started > run/command", shell=True, check=True)
 assert subprocess.check_output(["echo", "read"]) == b"read\n"
-torch.jit.save(torch.jit.trace(torch.nn.Identity(), torch.ones(1)), pathlib.Path("run/last traced"))
+torch.jit._script.script(torch.nn.Identity()).save("run/last traced")
 logging.basicConfig(filename="run/log", format="%(message)s")
 logging.warning("imported")
 with tempfile.TemporaryDirectory(dir="run") as scratch:
