@@ -10,9 +10,8 @@ from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from spawnsafe import _rebuild
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Reduction, labelled, then
+from spawnsafe._pickling.converter import Reduction, by_fields, labelled
 from spawnsafe._pickling.credentials import pack_without_credentials
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._pickling.pack import Packer
@@ -67,7 +66,7 @@ def _packed(portable: Portable, may_be_stored: bool = False) -> Reduction:
 
 
 def _take_apart(portable: Portable) -> Reduction:
-    return then(_rebuild.blank, (Portable, (), {}), _rebuild.set_fields, vars(portable))
+    return by_fields(portable, vars(portable))
 
 
 registry.register(Portable, _take_apart)

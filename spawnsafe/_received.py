@@ -13,7 +13,7 @@ import types
 import weakref
 from typing import Any
 
-from spawnsafe._upstream.python_internals import global_names
+from spawnsafe._upstream.python_internals import global_uses
 
 MAIN_NAMES = ("__main__", "__mp_main__")
 # Where code that came by value keeps its globals.
@@ -88,7 +88,7 @@ def script_function(name: str, code: types.CodeType) -> types.FunctionType | Non
     found = vars(sys.modules["__main__"]).get(name)
     if type(found) is not types.FunctionType or _without_lines(found.__code__) != _without_lines(code):
         return None
-    return found if {*found.__globals__, *vars(builtins)}.issuperset(global_names(code)) else None
+    return found if {*found.__globals__, *vars(builtins)}.issuperset(global_uses(code).read) else None
 
 
 def _without_lines(code: types.CodeType) -> types.CodeType:

@@ -102,7 +102,7 @@ def search(roots: Mapping[str, Any]) -> Inherited:
         if (scope := _scope(obj)) is not None:
             code, namespace = scope
             seen.add(id(namespace))
-            used = (name for name in python_internals.global_names(code) if name in namespace)
+            used = (name for name in python_internals.global_uses(code).read if name in namespace)
             named.extend(ObjectPath(location, StepKind.LABEL, f"<global {name}>", namespace[name]) for name in used)
         inner = named if issubclass(cls, type) else queue
         inner.extend(

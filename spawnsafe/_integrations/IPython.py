@@ -84,7 +84,7 @@ def _function(function: types.FunctionType, converter: Converter) -> Reduction:
     if "get_ipython" in namespace and converter.destination.is_child:
         home, _ = modules.globals_for(namespace, converter)
         needed = {name: namespace[name] for name in _names_in_commands(function.__code__) if name in namespace}
-        if "display" in python_internals.global_names(function.__code__) and "display" not in namespace:
+        if "display" in python_internals.global_uses(function.__code__).read and "display" not in namespace:
             needed["display"] = vars(builtins).get("display")
         converter.add_optional([modules.provide(home, name, value, converter) for name, value in needed.items()])
     return NotImplemented

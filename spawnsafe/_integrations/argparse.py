@@ -8,7 +8,7 @@ from typing import Any
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Call, Converter, Reduction, then
+from spawnsafe._pickling.converter import Call, Converter, Reduction, by_fields
 
 
 def _with_suppress(obj: Any, converter: Converter) -> Reduction:
@@ -16,7 +16,7 @@ def _with_suppress(obj: Any, converter: Converter) -> Reduction:
         return NotImplemented
     suppress = Call(_rebuild.imported_global, "argparse", "SUPPRESS")
     state = {name: suppress if value is argparse.SUPPRESS else value for name, value in vars(obj).items()}
-    return then(_rebuild.blank, (type(obj), (), {}), _rebuild.set_fields, state)
+    return by_fields(obj, state)
 
 
 registry.register_conversion(argparse.Action, _with_suppress, subclasses=True)

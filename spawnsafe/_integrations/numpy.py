@@ -17,7 +17,7 @@ import numpy
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import instance_dict
 from spawnsafe._pickling import mapped_memory, registry, reopening
-from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, then
+from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, by_fields, then
 from spawnsafe._pickling.reducers import subclasses
 from spawnsafe._platform import open_files
 from spawnsafe._state import providers
@@ -93,7 +93,7 @@ def _vectorized(function: Any, converter: Converter) -> Reduction:
     if not vars(function).get("_ufunc"):
         return NotImplemented
     converter.note("cache", function)
-    return then(_rebuild.blank, (type(function), (), {}), _rebuild.set_fields, {**vars(function), "_ufunc": {}})
+    return by_fields(function, {**vars(function), "_ufunc": {}})
 
 
 def _view_of_array(array: Any, base: Any, converter: Converter) -> Reduction:

@@ -6,10 +6,9 @@ import re
 import unittest
 from typing import Any
 
-from spawnsafe import _rebuild
 from spawnsafe._base.inspection import pickles_itself
 from spawnsafe._pickling import registry
-from spawnsafe._pickling.converter import Converter, Reduction, then
+from spawnsafe._pickling.converter import Converter, Reduction, by_fields
 
 # Without an outcome, a failed assertion is raised, also inside `subTest`. The clean-ups are the parent's to run.
 _RUNNER = re.compile(r"_outcome|_subtest|_asyncio[A-Z]\w+")
@@ -21,7 +20,7 @@ def _test_case(case: Any, converter: Converter) -> Reduction:
     converter.note("rebuilt", case)
     state = {name: None if _RUNNER.fullmatch(name) else value for name, value in vars(case).items()}
     state["_cleanups"] = []
-    return then(_rebuild.blank, (type(case), (), {}), _rebuild.set_fields, state)
+    return by_fields(case, state)
 
 
 registry.register_conversion(unittest.TestCase, _test_case, subclasses=True)

@@ -6,16 +6,15 @@ import threading
 import zipfile
 from typing import Any
 
-from spawnsafe import _rebuild
 from spawnsafe._pickling import registry, reopening
-from spawnsafe._pickling.converter import Call, Converter, Reduction, then
+from spawnsafe._pickling.converter import Call, Converter, Reduction, by_fields
 
 
 def _archive(archive: Any, converter: Converter) -> Reduction:
     if converter.destination.outlives_process or reopening.user_pickles(type(archive), zipfile.ZipFile, converter):
         return NotImplemented
     fields = {**vars(archive), "_lock": Call(threading.RLock)}
-    return then(_rebuild.blank, (type(archive), (), {}), _rebuild.set_fields, fields)
+    return by_fields(archive, fields)
 
 
 registry.register_conversion(zipfile.ZipFile, _archive, subclasses=True)

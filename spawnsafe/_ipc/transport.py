@@ -23,6 +23,7 @@ from spawnsafe._ipc import buffers, shared_memory
 from spawnsafe._pickling import load
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.message_tensors import MessageTensors, View, used_parts
+from spawnsafe._pickling.reducers.tensors import storage_over
 from spawnsafe._platform import anonymous_memory
 from spawnsafe._upstream import mp_internals, torch_internals
 
@@ -136,16 +137,11 @@ def _unpack(table_size: int, body_size: int, contents: Any, large: Sequence[memo
             ctypes.memmove(storage.data_ptr(), address, size)
             address += size
         else:
-            storage = _storage_over(large[place][:size]) if type(place) is int else place
+            storage = storage_over(large[place][:size]) if type(place) is int else place
         for number, dtype, *layout in views:
             tensors[number] = torch.empty(0, dtype=dtype, device=cpu).set_(storage, *layout)
     with load.attaching([tensors[number] for number in range(len(tensors))]):
         return pickle.loads(contents[table_size : table_size + body_size])
-
-
-def _storage_over(memory: memoryview) -> Any:
-    torch = sys.modules["torch"]
-    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 def _unpack_lent(fds: list[int], count: int, size: int, table_size: int, body_size: int) -> Any:
@@ -216,6 +212,6 @@ def collate_into_buffers(pid: int) -> None:
             return stock()
         if size < _LARGE:
             return torch.UntypedStorage(size, device="cpu")
-        return _storage_over(buffers.pool().take(size)[1]) if anonymous_memory.is_available() else stock()
+        return storage_over(buffers.pool().take(size)[1]) if anonymous_memory.is_available() else stock()
 
     torch_internals.wrap_new_shared_storage(allocate)

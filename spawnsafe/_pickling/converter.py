@@ -55,6 +55,11 @@ def then(function: Callable[..., Any], args: tuple[Any, ...], setter: Callable[.
     return function, args, state, None, None, setter
 
 
+def by_fields(obj: object, state: Any) -> Reduction:
+    """Return a reduction that gives these attributes to an empty instance of the object's class."""
+    return then(_rebuild.blank, (type(obj), (), {}), _rebuild.set_fields, state)
+
+
 class Unsendable(pickle.PicklingError):
     """Raised by a conversion that knows a copy would not mean what the original means."""
 

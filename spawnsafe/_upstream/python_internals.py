@@ -300,10 +300,6 @@ def global_uses(code: types.CodeType) -> GlobalUses:
     return GlobalUses(tuple(read), frozenset(written), frozenset(written_first))
 
 
-def global_names(code: types.CodeType) -> tuple[str, ...]:
-    return global_uses(code).read
-
-
 def nested_code(code: types.CodeType) -> list[types.CodeType]:
     return [const for const in code.co_consts if type(const) is types.CodeType]
 

@@ -246,7 +246,7 @@ def test_classes_and_code():
     assert list(vars(Shape))[-2:] == ["corners", "sides"]
     known = {*vars(Shape), *vars(enum.Enum("Mode", "FAST")), "__slotnames__", "__annotate_func__"}
     assert known >= python_internals.CLASS_MACHINERY
-    assert list(python_internals.global_names((lambda: lambda: os.sep).__code__)) == ["os"]
+    assert list(python_internals.global_uses((lambda: lambda: os.sep).__code__).read) == ["os"]
     (field,) = dataclasses.fields(dataclasses.make_dataclass("Row", ["a"]))
     assert python_internals.dataclass_marker_types() == (type(field._field_type), type(field.default))
 

@@ -14,7 +14,7 @@ from typing import Any
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import native_base, pickles_itself
 from spawnsafe._pickling import reopening
-from spawnsafe._pickling.converter import Conversion, Converter, Reduction, Unsendable, then
+from spawnsafe._pickling.converter import Conversion, Converter, Reduction, Unsendable, by_fields
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._platform import open_files, system
 from spawnsafe._upstream import python_internals
@@ -114,14 +114,14 @@ def _is_null_device(raw: io.FileIO) -> bool:
 
 def _temporary_file_closer(closer: Any, converter: Converter) -> Reduction:
     """Send a temporary file's closer switched off, because the file is still the sender's to delete."""
-    return then(_rebuild.blank, (type(closer), (), {}), _rebuild.set_fields, {**vars(closer), "delete": False})
+    return by_fields(closer, {**vars(closer), "delete": False})
 
 
 def _temporary_file(wrapper: Any, converter: Converter) -> Reduction:
     """Send a temporary file without the methods that it has cached, since a placeholder for its file has none."""
     converter.note("forwarding", wrapper)
     state = {name: value for name, value in vars(wrapper).items() if type(value) is not types.FunctionType}
-    return then(_rebuild.blank, (type(wrapper), (), {}), _rebuild.set_fields, state)
+    return by_fields(wrapper, state)
 
 
 BY_TYPE: dict[type, Conversion] = {

@@ -71,7 +71,7 @@ def _storage(storage: Any, converter: Converter) -> Reduction:
     if key not in converter.attachments and storage.device.type != "cpu":
         _check_device_storage(storage, converter)
     elif key not in converter.attachments and (memory := _shared_by_others(storage, converter)):
-        return _storage_over, (memory,)
+        return storage_over, (memory,)
     elif key not in converter.attachments and _must_stay_in_place(storage, converter):
         return private_copy(storage, converter)
     return converter.attach(key, storage)
@@ -152,7 +152,7 @@ def _private_storage(buffer: Any, device: str) -> Any:
     return (data.clone() if len(buffer) < 1 << 20 else data).to(device).untyped_storage()
 
 
-def _storage_over(memory: memoryview) -> Any:
+def storage_over(memory: memoryview) -> Any:
     import torch
 
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()

@@ -8,7 +8,7 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import definer, fields, pickles_itself
-from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, labelled, then
+from spawnsafe._pickling.converter import Call, Conversion, Converter, Reduction, by_fields, labelled, then
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._upstream import torch_internals
 
@@ -28,7 +28,7 @@ def _script_module(module: Any, converter: Converter) -> Reduction:
     """
     converter.note("torchscript", module)
     if torch_internals.compiled_module(module) is not module:  # a traced module only wraps the scripted one
-        return then(_rebuild.blank, (type(module), (), {}), _rebuild.set_fields, fields(module))
+        return by_fields(module, fields(module))
     make, *args = converter.once((_script_module, id(module)), lambda: (_rebuild.script_module,))
     steps = []
     if not args:
@@ -70,7 +70,7 @@ def _data_pipe_wrapper(wrapper: Any, converter: Converter) -> Reduction:
     """Send a DataLoader's wrapper as a plain object. Its own pickle would unshare what the DataPipe shares."""
     if not converter.is_like_fork:
         return converter.ask(wrapper)
-    return then(_rebuild.blank, (type(wrapper), (), {}), _rebuild.set_fields, vars(wrapper))
+    return by_fields(wrapper, vars(wrapper))
 
 
 def _optimizer(optimizer: Any, converter: Converter) -> Reduction:
@@ -88,7 +88,7 @@ def _distributed_model(model: Any, converter: Converter) -> Reduction:
     state = {**vars(model), **dict.fromkeys(("process_group", "reducer", "logger"))}
     if type(model).forward is sys.modules["torch"].nn.parallel.DistributedDataParallel.forward:
         state["forward"] = model.module
-    return then(_rebuild.blank, (type(model), (), {}), _rebuild.set_fields, state)
+    return by_fields(model, state)
 
 
 def for_class(cls: type) -> Conversion | None:
