@@ -8,6 +8,8 @@ import os
 import re
 import subprocess
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +29,7 @@ class ParentsFiles(contextlib.ExitStack):
 
     def __init__(self, first_import: float) -> None:
         super().__init__()
-        self._first_import = first_import
+        self._first_import, self._began, self._thread = first_import, time.time(), threading.get_ident()
 
     def replacements(self) -> dict[str, dict[str, Any]]:
         """Return them by module and name."""
@@ -39,7 +41,7 @@ class ParentsFiles(contextlib.ExitStack):
             "io": opening,
             "os": {**of_paths, **links, "open": _open_descriptor, "remove": _skip, "system": _skip_command},
             "pathlib": {f"{PATH_ACCESSOR}.{name}": each for name, each in (opening | of_paths).items()},
-            "shutil": {"rmtree": _skip},
+            "shutil": {"rmtree": self._remove_folder},
             "subprocess": {"Popen.__init__": self._start_process},
             "fcntl": {"flock": _lock, "lockf": _lock},
             "sqlite3": connecting,
@@ -62,6 +64,17 @@ class ParentsFiles(contextlib.ExitStack):
             opened = stock(file, mode, *args, **kwargs, opener=lambda *_: os.dup(scratch.fileno()))
         self.callback(_append_from_now_on, opened, Path(file).absolute())
         return opened
+
+    def _remove_folder(self, stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Raise if a library would remove what the job has written. To skip that would let it write over the files."""
+        if not (kwargs.get("dir_fd") or is_project_calling()) and _is_parents(path):
+            for file in Path(path).rglob("*"):
+                if file.is_file() and self._first_import <= file.stat().st_mtime < self._began:
+                    raise RuntimeError(f"importing this again would remove {path}; do that under the main guard")
+        if threading.get_ident() == self._thread:
+            _skip(stock, path, *args, **kwargs)
+        else:
+            stock(path, *args, **kwargs)
 
     def _start_process(self, stock: Any, popen: Any, args: Any, *more: Any, **kwargs: Any) -> None:
         """Start an idle command in place of one that names a changed file, unless the import needs what it does."""

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import random
+import shutil
 import sys
 import threading
 import types
@@ -30,11 +31,13 @@ class _Replacement(wrapt.CallableObjectProxy):  # type: ignore[misc, type-arg, u
     def __init__(self, stock: Any, replacement: Callable[..., Any]) -> None:
         super().__init__(stock)
         self._self_replacement = replacement
+        # A library with asynchronous I/O clears a folder on a thread of its own.
+        self._self_is_for_all_threads = stock is shutil.rmtree
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _importing_thread != threading.get_ident():
-            return self.__wrapped__(*args, **kwargs)
-        return self._self_replacement(self.__wrapped__, *args, **kwargs)
+        if _importing_thread == threading.get_ident() or (_importing_thread and self._self_is_for_all_threads):
+            return self._self_replacement(self.__wrapped__, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and type(self.__wrapped__) is types.FunctionType

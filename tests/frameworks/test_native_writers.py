@@ -63,3 +63,22 @@ SCRIPT = """
 @pytest.mark.parametrize("handle", ["closed", "kept"])
 def test_the_parents_files_stay_as_they_are(programs, handle):
     programs.script(SCRIPT, handle)
+
+
+def test_a_store_that_the_top_clears_keeps_the_parents_data(programs):
+    programs.script("""
+        import spawnsafe, zarr
+        from torch.utils.data import DataLoader
+
+        FEATURES = zarr.open("features.zarr", mode="w", shape=(2,), dtype="i4")
+        FEATURES[0] = 1
+
+        def read(_):
+            return FEATURES[:].tolist()
+
+        if __name__ == "__main__":
+            FEATURES[:] = [2, 3]
+            context = spawnsafe.get_context()
+            loader = DataLoader(range(1), num_workers=1, collate_fn=read, multiprocessing_context=context)
+            assert [*loader, *spawnsafe.run(lambda rank: read(rank)), read(0)] == [[2, 3]] * 3
+    """)
