@@ -17,24 +17,14 @@ import torch
 from harness import in_rank, wait_until
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, Dataset, default_collate
+from items import Items
+from torch.utils.data import DataLoader, default_collate
 
 import spawnsafe
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 LARGE = 1 << 18  # so many floats have a buffer to themselves
 DTYPES = ["bool", "uint8", "int16", "bfloat16", "float32", "int64", "complex128"]
-
-
-class Items(Dataset):
-    def __init__(self, item, length=2):
-        self.item, self.length = item, length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.item(index)
 
 
 def loader(dataset, batch_size=None, workers=1, **options):

@@ -19,23 +19,13 @@ import pytest
 import torch
 import xxhash
 from harness import fail_on_leaks, in_rank, own_ranks, warm_processes
+from items import Items
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import spawnsafe
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 SETTINGS = {"scale": 1}
-
-
-class Items(Dataset):
-    def __init__(self, item, length=2):
-        self.item, self.length = item, length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.item(index)
 
 
 def loader(dataset, workers=2, **options):
