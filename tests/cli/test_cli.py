@@ -185,10 +185,11 @@ SAVED = """\
 import torch.multiprocessing
 
 GREETING = "café"
+print(__name__, flush=True)
 
 
 def main():
-    torch.multiprocessing.spawn(lambda rank: print(ascii(GREETING), __name__))
+    torch.multiprocessing.spawn(lambda rank: print(ascii(GREETING)))
 
 
 {guard}:
@@ -208,8 +209,8 @@ def test_a_script_as_windows_saves_it(programs, encoding, head, guard):
     script = programs.folder / "mes données" / "entraîner le modèle.py"
     script.parent.mkdir()
     script.write_text(head + SAVED.format(guard=guard), encoding=encoding, newline="\r\n")
-    # That name shows that the guard was understood, and the rank imported the script.
-    assert command(programs, "run", script).succeeded().out == "'caf\\xe9' __mp_main__\n"
+    # The second name shows that the guard was understood, and the rank imported the script.
+    assert command(programs, "run", script).succeeded().out == "__main__\n__mp_main__\n'caf\\xe9'\n"
 
 
 def test_doctor_covers_every_topic_without_importing_torch(programs):
