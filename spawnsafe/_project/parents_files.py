@@ -66,15 +66,13 @@ class ParentsFiles(contextlib.ExitStack):
         return opened
 
     def _remove_folder(self, stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        """Raise if a library would remove what the job has written. To skip that would let it write over the files."""
-        if not (kwargs.get("dir_fd") or is_project_calling()) and _is_parents(path):
-            for file in Path(path).rglob("*"):
-                if file.is_file() and self._first_import <= file.stat().st_mtime < self._began:
-                    raise RuntimeError(f"importing this again would remove {path}; do that under the main guard")
-        if threading.get_ident() == self._thread:
-            _skip(stock, path, *args, **kwargs)
-        else:
-            stock(path, *args, **kwargs)
+        """Keep what the job has written. A library is stopped, since it would go on to write over the files."""
+        if threading.get_ident() == self._thread and is_project_calling():
+            return _skip(stock, path, *args, **kwargs)
+        for file in Path(path).rglob("*") if not kwargs.get("dir_fd") and _is_parents(path) else ():
+            if file.is_file() and self._first_import <= file.stat().st_mtime < self._began:
+                raise RuntimeError(f"importing this again would remove {path}; do that under the main guard")
+        return stock(path, *args, **kwargs)
 
     def _start_process(self, stock: Any, popen: Any, args: Any, *more: Any, **kwargs: Any) -> None:
         """Start an idle command in place of one that names a changed file, unless the import needs what it does."""
@@ -121,8 +119,10 @@ def _append_from_now_on(file: IO[Any], path: Path) -> None:
 
 
 def _open_descriptor(stock: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
-    if flags & os.O_CREAT:
-        _is_parents(path)
+    is_parents = flags & (os.O_CREAT | os.O_TRUNC) and _is_parents(path)
+    if is_parents and flags & os.O_TRUNC and os.path.isfile(path) and is_project_calling():
+        with system.anonymous_file() as scratch:
+            return os.dup(scratch.fileno())
     return stock(path, flags, *args, **kwargs)
 
 

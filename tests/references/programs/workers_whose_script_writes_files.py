@@ -18,6 +18,8 @@ METRICS.write("header\n")
 PREDICTIONS = numpy.memmap("run/predictions", dtype="f4", mode="w+", shape=3)
 pathlib.Path("run/draft").write_text("started")
 os.replace("run/draft", "run/status")
+with os.fdopen(os.open("run/owner", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as private:
+    private.write("started")
 torch.save(0, "run/last")
 os.symlink("status", "run/latest")
 os.system("echo started > run/shell")
@@ -60,6 +62,7 @@ def collate(indices):
 if __name__ == "__main__":
     PREDICTIONS[0] = 7
     pathlib.Path("run/status").write_text("training")
+    pathlib.Path("run/owner").write_text("training")
     pathlib.Path("run/shell").write_text("training")
     pathlib.Path("run/command").write_text("training")
     pathlib.Path("run/last traced").write_text("replaced")
