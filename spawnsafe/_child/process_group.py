@@ -9,7 +9,7 @@ from typing import Any
 
 from spawnsafe._ipc.protocol import GroupConfig
 from spawnsafe._platform import system
-from spawnsafe._upstream import rendezvous_internals
+from spawnsafe._upstream import rendezvous_internals, torch_internals
 
 ADDRESS = "127.0.0.1"
 
@@ -57,4 +57,7 @@ def leave() -> None:
     import torch.distributed as dist
 
     if dist.is_initialized():
+        # In torch 2.4, a group that frees its gloo backend holds the GIL as it joins threads that may need it.
+        backends = torch_internals.cpu_backends()
         dist.destroy_process_group()
+        del backends

@@ -310,6 +310,12 @@ def list_group(group: Any, backend: str, ranks: tuple[int, ...]) -> Any:
     return next(listed for listed in world.pg_map if listed == group)
 
 
+def cpu_backends() -> list[Any]:
+    """Return what does the CPU's collectives for each process group."""
+    groups, cpu = torch.distributed.distributed_c10d._world.pg_map, torch.device("cpu")
+    return [group._get_backend(cpu) for group in groups if cpu in group._device_types]
+
+
 def is_data_pipe_wrapper(cls: type) -> bool:
     """Return whether this is what a DataLoader puts around a DataPipe, in order to pickle that by itself."""
     module = sys.modules.get("torch.utils.data.datapipes.datapipe")

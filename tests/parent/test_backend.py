@@ -16,6 +16,7 @@ from harness import wait_until
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 import spawnsafe
+from spawnsafe._child.process_group import leave
 from spawnsafe._parent import process_group
 
 pytestmark = pytest.mark.linux
@@ -66,7 +67,7 @@ def test_no_store_listens_even_if_fn_makes_the_group_again():
     def work(rank):
         port, totals, addresses = int(os.environ["MASTER_PORT"]), [total(rank)], listening(psutil.Process())
         for method in (None, "env://", f"tcp://{os.environ['MASTER_ADDR']}:{port}?rank={rank}&world_size=2"):
-            dist.destroy_process_group()
+            leave()
             dist.init_process_group("gloo", method)
             addresses += listening(psutil.Process())
             totals.append(total(rank))
@@ -77,6 +78,17 @@ def test_no_store_listens_even_if_fn_makes_the_group_again():
         assert totals == [3] * 4 and mode & 0o077 == 0
         assert all(ipaddress.ip_address(address.ip).is_loopback for address in addresses), addresses
         assert addresses and port not in [address.port for address in addresses]
+
+
+def test_a_rank_can_leave_straight_after_a_collective(tmp_path):
+    def work(rank):
+        for again in range(40):
+            total(rank)
+            leave()
+            dist.init_process_group("gloo", f"file://{tmp_path}/{again}", rank=rank, world_size=2)
+        return total(rank)
+
+    assert spawnsafe.run(work, **GROUP | {"timeout": 60}) == [3, 3]
 
 
 def test_the_store_outlives_rank_0():

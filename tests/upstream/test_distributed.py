@@ -35,3 +35,15 @@ def test_torch_asks_a_listed_group_for_the_rank():
         return dist.get_rank(), dist.get_world_size(), dist.get_backend(), dist.get_process_group_ranks(part)
 
     assert in_rank(ask) == (1, 2, "gloo", [1, 5])
+
+
+@pytest.mark.linux
+def test_each_gloo_group_has_a_backend_for_the_cpu(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def ask():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.new_group([0])
+        return [backend.name() for backend in torch_internals.cpu_backends()]
+
+    assert in_rank(ask) == ["gloo", "gloo"]
