@@ -69,7 +69,7 @@ def _for_devices(setter: str, getter: str) -> dict[str, _Setting]:
 
 def _set_determinism(mode: int) -> None:
     """Do what `use_deterministic_algorithms` does, without importing the compiler as it would."""
-    _find("set_deterministic_debug_mode")(mode)
+    settings_internals.set_deterministic_mode(mode)
     if hasattr(config := sys.modules.get("torch._inductor.config"), "deterministic"):
         config.deterministic = bool(mode)  # type: ignore[union-attr]
 

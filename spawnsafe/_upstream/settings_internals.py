@@ -1,4 +1,4 @@
-"""Private names of torch, for the settings that have no public getter."""
+"""Private names of torch, for the settings that have no public getter, or whose public setter does more."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from spawnsafe._upstream import torch
 
 def nnpack_enabled() -> bool:
     return torch._C._get_nnpack_enabled()
+
+
+def set_deterministic_mode(mode: int) -> None:
+    """Set what `get_deterministic_debug_mode` returns."""
+    torch._C._set_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
 def distributions_validate() -> bool:

@@ -148,6 +148,9 @@ def test_hooks_and_collate_functions():
     assert not torch_internals.runs_step_hooks(torch_internals.blank_optimizer(own, False))
     assert torch_internals.runs_step_hooks(torch_internals.blank_optimizer(own, True))
     assert settings_internals.collate_map()[int]([1, 2]).tolist() == [1, 2]
+    for mode in (2, 1, 0):
+        settings_internals.set_deterministic_mode(mode)
+        assert torch.get_deterministic_debug_mode() == mode
 
 
 def test_an_executor_starts_all_its_workers_and_the_script_is_set(programs):

@@ -20,7 +20,7 @@ def vocabulary(name, *, size=2):
     return [name] * size
 
 
-@torch.jit.script
+@torch.jit._script.script
 def double(x):
     return x * 2
 
