@@ -172,7 +172,8 @@ def test_cold_and_forked_ranks(programs):
             os.environ["OMP_NUM_THREADS"] = str(asked := torch.get_num_threads())
             assert spawnsafe.run(work, nprocs=2, backend="gloo") == [("0", asked), ("1", asked)]
     """
-    assert "False" in programs.script(source).out.split()  # some releases of gloo print too
+    words = programs.script(source).out.split()  # some releases of gloo print too
+    assert [word for word in words if word in ("True", "False")] == ["False"]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine without a GPU")
