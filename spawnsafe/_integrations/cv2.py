@@ -10,7 +10,7 @@ import cv2
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter
-from spawnsafe._project import native_writers
+from spawnsafe._project.reimport.libraries import register_writer
 from spawnsafe._state import providers
 
 # Every setting of these classes has a getter and a setter. SIFT and the matchers have some without, and others, such as
@@ -58,4 +58,4 @@ def _set_threads(count: int) -> None:
 providers.register_parts("cv2", _capture)
 
 
-native_writers.register("cv2", "imwrite")
+register_writer("cv2", "imwrite")

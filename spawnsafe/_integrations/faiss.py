@@ -9,7 +9,7 @@ import faiss
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
-from spawnsafe._project import native_writers
+from spawnsafe._project.reimport.libraries import register_writer
 
 
 @reopening.rebuilds(faiss.IndexBinary, faiss.VectorTransform, subclasses=True)
@@ -53,4 +53,4 @@ def _configure(obj: Any, settings: dict[str, float]) -> Any:
     return obj
 
 
-native_writers.register("faiss", "write_index")
+register_writer("faiss", "write_index")

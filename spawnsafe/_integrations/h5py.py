@@ -10,7 +10,7 @@ import h5py
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
-from spawnsafe._project import native_writers
+from spawnsafe._project.reimport.libraries import register_writer, writes_by_mode
 
 # What a dataset can be opened with.
 _DATASET_SETTINGS = ("chunk_cache", "efile_prefix", "virtual_prefix", "virtual_printf_gap", "virtual_view")
@@ -91,4 +91,4 @@ def _closed(cls: type) -> Any:
         return file if cls is h5py.File else file["/"]
 
 
-native_writers.register("h5py", "File.__init__", takes_mode=True)
+register_writer("h5py", "File.__init__", writes_by_mode)

@@ -22,6 +22,7 @@ from spawnsafe._pickling import registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
 from spawnsafe._pickling.destination import Destination
 from spawnsafe._platform.open_files import read_memory
+from spawnsafe._project.reimport.libraries import register_writer
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # Every structure begins with Python's header, two linked lists, and a flag that is 0 once the object is closed.
@@ -159,9 +160,20 @@ def _begin(environment: Any, database: Any, buffers: bool, number: int) -> Any:
     return transaction
 
 
+def _end_again(repetition: Any, stock: Any, transaction: Any, *error: Any) -> Any:
+    """End a transaction of a repeated import. One in the parent's environment is aborted, and never committed."""
+    if _is_closed(transaction):
+        return stock(transaction, *error)
+    environment = _field(transaction, _TRANSACTION_ENVIRONMENT, lmdb.Environment)
+    is_kept = not environment.flags()["readonly"] and repetition.is_changed(_data_file(environment))
+    return transaction.abort() if is_kept else stock(transaction, *error)
+
+
 def _across_fork(obj: Any) -> registry.AcrossFork:
     return registry.AcrossFork(safe=not _integer(obj, _IS_VALID))
 
 
 for _class in (lmdb.Environment, lmdb.Transaction, lmdb.Cursor):
     registry.register_fork_rule(_class, _across_fork)
+register_writer("lmdb", "Transaction.commit", _end_again)
+register_writer("lmdb", "Transaction.__exit__", _end_again)

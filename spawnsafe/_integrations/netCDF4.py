@@ -8,6 +8,7 @@ import netCDF4
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
+from spawnsafe._project.reimport.libraries import register_writer, writes_by_mode
 
 # How a variable's values are converted as they are read: the attribute that tells, and the method that sets it.
 _SWITCHES = {
@@ -59,3 +60,6 @@ def _open(path: str, auto_complex: bool, switches: dict[str, dict[str, bool]]) -
 
 def _member(group: Any, kind: str, name: str) -> Any:
     return getattr(group, kind)[name]
+
+
+register_writer("netCDF4", "Dataset", writes_by_mode)

@@ -11,7 +11,7 @@ import pyarrow
 
 from spawnsafe._pickling import mapped_memory, registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable
-from spawnsafe._project import native_writers
+from spawnsafe._project.reimport.libraries import register_writer
 
 
 @reopening.reopens(pyarrow.MemoryMappedFile, pyarrow.OSFile)
@@ -81,5 +81,5 @@ def _is_arrow_file(path: str, converter: Converter) -> bool:
 registry.register_conversion(pyarrow.Buffer, _buffer)
 
 
-native_writers.register("pyarrow.parquet", "ParquetWriter.__init__")
-native_writers.register("pyarrow.feather", "write_feather")
+register_writer("pyarrow.parquet", "ParquetWriter.__init__")
+register_writer("pyarrow.feather", "write_feather")

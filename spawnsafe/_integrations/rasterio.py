@@ -12,7 +12,7 @@ import rasterio
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
-from spawnsafe._project import native_writers
+from spawnsafe._project.reimport.libraries import register_writer, writes_by_mode
 
 # What GDAL's configuration, or a file beside the dataset, may change as it is opened.
 _DESCRIPTION = ("meta", "nodatavals", "scales", "offsets", "colorinterp", "mask_flag_enums", "block_shapes")
@@ -67,4 +67,4 @@ def _open(parts: list[str], driver: str, options: dict[str, Any], environment: d
         return rasterio.open("".join(parts), driver=driver, **options)
 
 
-native_writers.register("rasterio", "open", takes_mode=True)
+register_writer("rasterio", "open", writes_by_mode)

@@ -1,6 +1,6 @@
 """safetensors: its writers are native."""
 
-from spawnsafe._project import native_writers
+from spawnsafe._project.reimport.libraries import register_writer
 
-native_writers.register("safetensors.torch", "save_file")
-native_writers.register("safetensors.numpy", "save_file")
+register_writer("safetensors.torch", "save_file")
+register_writer("safetensors.numpy", "save_file")

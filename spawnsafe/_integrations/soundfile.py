@@ -8,7 +8,7 @@ import soundfile
 
 from spawnsafe._pickling import reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
-from spawnsafe._project import native_writers
+from spawnsafe._project.reimport.libraries import register_writer, writes_by_mode
 
 # A file without a header is opened with these.
 _RAW_SETTINGS = ("samplerate", "channels", "subtype", "endian", "format")
@@ -26,4 +26,4 @@ def _sound(sound: Any, converter: Converter) -> Call | None:
     return Call(reopening.at_position, opened, sound.tell())
 
 
-native_writers.register("soundfile", "SoundFile.__init__", takes_mode=True)
+register_writer("soundfile", "SoundFile.__init__", writes_by_mode)

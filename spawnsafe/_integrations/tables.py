@@ -8,7 +8,7 @@ import tables
 
 from spawnsafe._pickling import registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable
-from spawnsafe._project import native_writers
+from spawnsafe._project.reimport.libraries import register_writer, writes_by_mode
 
 
 @reopening.reopens(tables.File)
@@ -48,4 +48,4 @@ def _open(path: str, options: dict[str, Any]) -> Any:
 registry.register_conversion(tables.Node, _node, subclasses=True)
 
 
-native_writers.register("tables", "open_file", takes_mode=True)
+register_writer("tables", "open_file", writes_by_mode)

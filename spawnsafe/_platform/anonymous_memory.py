@@ -71,10 +71,10 @@ def map_whole(fd: int, cls: type[Map]) -> Map:
     return memory
 
 
-def map_over(memory: mmap.mmap, fd: int) -> None:
+def map_over(memory: mmap.mmap, fd: int, offset: int = 0, populate: bool = True) -> None:
     """Put a shared map of a file at the addresses of another map."""
-    address, flags = address_of(memory), mmap.MAP_SHARED | mmap.MAP_POPULATE | _MAP_FIXED
-    if _libc().mmap(address, len(memory), mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0) != address:
+    address, flags = address_of(memory), mmap.MAP_SHARED | mmap.MAP_POPULATE * populate | _MAP_FIXED
+    if _libc().mmap(address, len(memory), mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset) != address:
         raise _last_error()
 
 

@@ -32,6 +32,19 @@ def conditional_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(names).union(*map(conditional_names, class_bodies))
 
 
+def drops_result(frame: types.FrameType) -> bool:
+    """Return whether the call that a frame is making is a statement of its own."""
+    return next(step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti).opname == "POP_TOP"
+
+
+def handles_errors(frame: types.FrameType) -> bool:
+    """Return whether a frame is inside a `try` or `with` block."""
+    code = dis.Bytecode(frame.f_code)
+    blocks = [(entry.start, entry.end) for entry in getattr(code, "exception_entries", ())]
+    blocks += [(step.offset, step.argval) for step in code if step.opname in ("SETUP_FINALLY", "SETUP_WITH")]  # in 3.10
+    return any(start <= frame.f_lasti < end for start, end in blocks)
+
+
 class AttributeUses(NamedTuple):
     # Each dotted name that code loads or imports, in parts. A relative import's first part starts with dots.
     read: tuple[tuple[str, ...], ...]

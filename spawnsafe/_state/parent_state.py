@@ -12,9 +12,10 @@ from spawnsafe._base.options import Inherit, pass_on
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer
 from spawnsafe._platform import signal_handlers
-from spawnsafe._project import native_writers, sources
+from spawnsafe._project import sources
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import is_registered_by_value
+from spawnsafe._project.reimport.libraries import replacements
 from spawnsafe._state import distributed, fork_hooks, logs, providers, random_streams, settings, streams
 from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._state.plan import Captured, Step
@@ -30,11 +31,11 @@ class BeforeImport:
     log_files: tuple[str, ...]
     group: distributed.GroupStandIn | None
     packages: frozenset[str]
-    writers: tuple[native_writers.Writer, ...]
+    writers: dict[str, Any]  # the libraries' functions that a repeated import replaces
 
     def __call__(self) -> sources.KeptFinder:
         sys.meta_path.insert(0, self.code)
-        native_writers.known[:] = self.writers
+        replacements.update(self.writers)
         logs.keep_files(self.log_files)
         fork_hooks.drop_while_loading(self.packages)
         if self.group is not None:
@@ -78,8 +79,8 @@ class ParentState:
         for stream, path in () if is_trial else self._log_files:
             logs.append_from_now_on(stream, path)
         group = None if self._for_ranks else distributed.default_group()
-        project, writers = self._captured.project, tuple(native_writers.known)
-        return BeforeImport(sources.KeptSources.of(project), tuple(logs.files()), group, project.packages, writers)
+        project = self._captured.project
+        return BeforeImport(sources.KeptSources.of(project), tuple(logs.files()), group, project.packages, replacements)
 
     def write(self, packer: Packer, writer: Writer) -> None:
         self._code_of_root = StateWriter(self._captured, packer, writer).write()

@@ -74,6 +74,17 @@ def ctypes_data_type() -> type:
     return ctypes.c_int.__mro__[2]
 
 
+def force_attribute(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute, even of a native class that is immutable. Its slots, such as `__init__`, don't follow."""
+    if isinstance(owner, type) and owner.__flags__ & IMMUTABLE_TYPE:
+        import ctypes
+
+        gc.get_referents(vars(owner))[0][name] = value
+        ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(owner)
+    else:
+        setattr(owner, name, value)
+
+
 def weak_method_callback(reference: Any) -> Any:
     """Return the callback that a WeakMethod was given, which it keeps inside one of its own."""
     return closure_cells(reference.__callback__)["callback"].cell_contents

@@ -1,5 +1,7 @@
 """A library's native writer at the top of a guarded script must not overwrite what the parent has written since."""
 
+import textwrap
+
 import pytest
 
 SCRIPT = """
@@ -82,3 +84,60 @@ def test_a_store_that_the_top_clears_keeps_the_parents_data(programs):
             loader = DataLoader(range(1), num_workers=1, collate_fn=read, multiprocessing_context=context)
             assert [*loader, *spawnsafe.run(lambda rank: read(rank)), read(0)] == [[2, 3]] * 3
     """)
+
+
+STORES = """
+    import lmdb, netCDF4, numpy, zarr
+    from netCDF4 import Dataset
+
+    CACHE = lmdb.open("cache")
+    FEATURES = zarr.open("features.zarr", mode="a", shape=(3,), chunks=(1,), dtype="i4")
+
+    class Reader(Dataset):
+        pass
+
+    def write(value):
+        with CACHE.begin(write=True) as transaction:
+            transaction.drop(CACHE.open_db(), delete=False)
+            transaction.put(b"first", b"%d" % value)
+        transaction = CACHE.begin(write=True)
+        transaction.put(b"second", b"%d" % value)
+        transaction.commit()
+        FEATURES[:] = [value, value - 1, value]  # zarr deletes a chunk of zeros
+        with Dataset("grid.nc", "w") as grid:
+            assert isinstance(grid, Dataset) and issubclass(Reader, netCDF4.Dataset)
+            grid.value = value
+        with netCDF4.Dataset("grid.nc", mode="a") as grid:
+            grid.more = value
+
+    def read():
+        with CACHE.begin() as transaction, Dataset("grid.nc") as grid:
+            return dict(transaction.cursor()), FEATURES[:].tolist(), int(grid.value), int(grid.more)
+
+    write(1)
+"""
+
+
+@pytest.mark.parametrize("place", ["script", "module"])
+def test_stores_that_the_top_writes_in_place_keep_the_parents_data(programs, place):
+    (programs.folder / "stores.py").write_text(textwrap.dedent(STORES))
+    top = STORES if place == "script" else "\n    from stores import CACHE, read, write\n"
+    programs.script(
+        top
+        + """
+    import spawnsafe
+    from torch.utils.data import DataLoader
+
+    def fill(_):
+        seen = read()
+        with CACHE.begin(write=True) as transaction:
+            transaction.put(b"worker", b"3")
+        return seen
+
+    if __name__ == "__main__":
+        write(2)
+        before, context = read(), spawnsafe.get_context()
+        assert [*DataLoader(range(1), num_workers=1, collate_fn=fill, multiprocessing_context=context)] == [before]
+        assert read() == ({b"first": b"2", b"second": b"2", b"worker": b"3"}, [2, 1, 2], 2, 2)
+    """
+    )

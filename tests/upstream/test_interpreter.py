@@ -1,5 +1,6 @@
 """What `python_internals` takes byte code, closures, the collector and logging to do."""
 
+import collections
 import gc
 import logging
 import os
@@ -56,3 +57,15 @@ def test_frozen_objects_are_seen_and_frozen_again():
 
 def test_log_level_names():
     assert python_internals.log_level_names()[logging.ERROR] == "ERROR"
+
+
+def test_force_attribute_reaches_an_immutable_class():
+    items = collections.deque([1, 2])
+    stock = collections.deque.count
+    assert items.count(1) == 1  # so that the lookup is cached
+    python_internals.force_attribute(collections.deque, "count", lambda self, item: "replaced")
+    try:
+        assert items.count(1) == "replaced"
+    finally:
+        python_internals.force_attribute(collections.deque, "count", stock)
+    assert items.count(1) == 1

@@ -1,0 +1,43 @@
+"""Keeps a repeated import from running commands for their effects, which the parent's import has had."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from spawnsafe._project import bytecode
+from spawnsafe._project.origin import is_project, is_project_calling
+from spawnsafe._project.reimport.repetition import Repetition, Replacements, is_made_here
+
+
+def _run_in_shell(_: Repetition, stock: Any, command: Any) -> int:
+    return 0 if is_project_calling() else stock(command)
+
+
+def _start_process(repetition: Repetition, stock: Any, popen: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+    """Start an idle command instead, unless the import needs what this one tells or makes."""
+    words = re.split(r"[\s;&|<>='\"]+", args) if isinstance(args, str) else args if type(args) in (list, tuple) else ()
+    paths = [Path(kwargs.get("cwd") or "", word).absolute() for word in words if isinstance(word, str | Path) and word]
+    has_pipe = more or subprocess.PIPE in map(kwargs.get, ("stdin", "stdout", "stderr"))
+    may_overwrite = not has_pipe and any(map(repetition.is_changed, paths)) and is_project_calling()
+    if (may_overwrite or _is_outcome_ignored()) and not any(map(is_made_here, paths)):
+        args, kwargs = [sys.executable, "-S", "-c", ""], {**kwargs, "shell": False, "executable": None}
+    stock(popen, args, *more, **kwargs)
+
+
+def _is_outcome_ignored() -> bool:
+    """Return whether the project has called `subprocess`, drops the result, and is not ready for an error."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    between = re.compile(r"spawnsafe\..*|subprocess")
+    callers = list(itertools.dropwhile(lambda frame: between.fullmatch(str(frame.f_globals.get("__name__"))), frames))
+    top = next((index for index, frame in enumerate(callers) if frame.f_code.co_name == "<module>"), len(callers))
+    is_dropped = is_project(callers[0].f_globals) and bytecode.drops_result(callers[0])
+    return is_dropped and not any(map(bytecode.handles_errors, callers[: top + 1]))
+
+
+REPLACEMENTS: Replacements = {"os": {"system": _run_in_shell}, "subprocess": {"Popen.__init__": _start_process}}
