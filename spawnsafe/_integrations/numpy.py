@@ -16,7 +16,7 @@ import numpy
 
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import instance_dict
-from spawnsafe._pickling import mapped_memory, registry, reopening
+from spawnsafe._pickling import mapped_memory, named_nans, registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, by_fields, then
 from spawnsafe._pickling.reducers import subclasses
 from spawnsafe._platform import open_files
@@ -33,9 +33,7 @@ _ALLOWANCE = 1 << 24
 def _any_array(array: Any, converter: Converter) -> Reduction:
     if (reduction := _array(array, converter)) is not NotImplemented:
         return reduction
-    if type(array) is not numpy.ndarray:
-        return _subclass(array, converter)
-    return _objects(array, converter) if array.dtype.kind == "O" and converter.is_like_fork else NotImplemented
+    return NotImplemented if type(array) is numpy.ndarray else _subclass(array, converter)
 
 
 def _array(array: Any, converter: Converter) -> Reduction:
@@ -77,15 +75,6 @@ def _subclass(array: Any, converter: Converter) -> Reduction:
     left_out = _MAP_FIELDS if issubclass(cls, numpy.memmap) else ("_mask",) if hasattr(cls, "hardmask") else ()
     attributes = {name: value for name, value in instance_dict(array).items() if name not in left_out}
     return subclasses.with_attributes(array, attributes, converter)
-
-
-def _objects(array: Any, converter: Converter) -> Reduction:
-    """Keep `numpy.nan` itself in an array of objects, where pandas has it for a blank. Pickle makes new floats."""
-    if id(numpy.nan) not in numpy.frombuffer(array.tobytes(), numpy.uintp):  # the bytes are the items' addresses
-        return NotImplemented
-    function, args, (*layout, items) = array.__reduce__()
-    nan = Call(_rebuild.imported_global, "numpy", "nan")
-    return function, args, (*layout, [nan if item is numpy.nan else item for item in items])
 
 
 def _vectorized(function: Any, converter: Converter) -> Reduction:
@@ -209,6 +198,7 @@ def _set_errors(handling: dict[str, Any]) -> None:
     numpy.seterr(**handling)
 
 
+named_nans.register("numpy")  # pandas has it for a blank
 providers.register_parts("numpy", lambda: providers.Parts(seterr=Call(_set_errors, numpy.geterr())))
 registry.register_conversion(numpy.ndarray, _any_array, subclasses=True)
 registry.register_conversion(numpy.vectorize, _vectorized)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from spawnsafe._base.gc_pause import gc_paused
-from spawnsafe._pickling import containers, nested, reducers
+from spawnsafe._pickling import containers, named_nans, nested, reducers
 from spawnsafe._pickling.converter import (
     PROTOCOL,
     Call,
@@ -139,13 +139,15 @@ class Writer:
     def __init__(self, payload: Payload, trace: bool, persistent_id: PersistentId | None = None) -> None:
         self.payload, stream, converter = payload, payload.stream, payload.converter
         self.pickler: FastPickler | TracingPickler
-        copies: dict[int, Any] = {}
         if trace:
             self.pickler = payload.tracer = TracingPickler(stream, converter, persistent_id)
-        elif persistent_id or (converter.destination.is_child and containers.may_change()):
-            self.pickler = _HookedPickler(stream, converter, copies, persistent_id or containers.copier(copies))
-        else:
-            self.pickler = FastPickler(stream, converter, copies)
+            return
+        copies: dict[int, Any] = {}
+        hook = containers.copier(copies) if converter.destination.is_child and containers.may_change() else None
+        hook = persistent_id or (named_nans.add_to(hook) if converter.is_like_fork else hook)
+        self.pickler = (
+            _HookedPickler(stream, converter, copies, hook) if hook else FastPickler(stream, converter, copies)
+        )
 
     def write_root(self, root: Any) -> None:
         start = self.payload.stream.tell()
@@ -257,13 +259,13 @@ class Packer:
         writer = Writer(payload, trace, self.persistent_id)
         try:
             with self._spawning(payload), nested.converting(payload.converter, self._pack_nested):
-                if self.state is not None:
-                    self.state.write(self, writer)
-                    return writer
-                self._write(writer)
+                self._write(writer) if self.state is None else self.state.write(self, writer)
         except BaseException:
             payload.close()
             raise
+        if not trace and payload.converter.is_like_fork and named_nans.is_first_met_in(payload.stream):
+            payload.close()
+            return self._one_pass(trace, travelling)
         return writer
 
     def _write(self, writer: Writer) -> None:

@@ -17,6 +17,7 @@ import types
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from spawnsafe._pickling import named_nans
 from spawnsafe._pickling.converter import PROTOCOL, Call, Converter, Note, PersistentId, Reduction, Unsendable
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
 from spawnsafe._upstream import python_internals
@@ -191,6 +192,8 @@ class TracingPickler:
             self._write(pickle.BININT + obj.to_bytes(4, "little", signed=True))
         elif obj is None or cls is bool:
             self._write(_CONSTANTS[obj])
+        elif cls is float and id(obj) in named_nans.references and self._converter.is_like_fork:
+            return False
         elif cls is float or cls is int:
             self._write(pickle.dumps(obj, 2)[2:-1])
         elif (cls is str or cls is bytes) and len(obj) < _SMALLEST_PART:
@@ -321,6 +324,8 @@ class TracingPickler:
     def _reduce(self, obj: Any, location: ObjectPath | None) -> Reduction:
         """Find an object's reduction, in the C pickler's order. NotImplemented here means "by name"."""
         self._converter.location = location
+        if id(obj) in named_nans.references:
+            return named_nans.references[id(obj)].__reduce__()
         reduction, cls = self._converter.reduce(obj), type(obj)
         if reduction is not NotImplemented or cls is type or cls is types.FunctionType:
             return reduction

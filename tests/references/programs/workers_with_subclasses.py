@@ -1,5 +1,6 @@
 import collections
 import functools
+import math
 import random
 import struct
 import tempfile
@@ -98,6 +99,7 @@ class Probes(Dataset):
         self.scan, self.masked = numpy.ones(2).view(Scan), numpy.ma.array([1, 2], mask=[0, 1], hard_mask=True)
         self.scan.spacing, self.constant = 2.5, numpy.ma.masked
         self.blanks = numpy.array([["a", numpy.nan], [float("nan"), 1]], object).T
+        self.labels, self.classes = [numpy.nan, math.nan, float("nan")], {numpy.nan: "blank", math.nan: "other"}
         self.vocabulary, self.ids, self.counts = Vocabulary(3), collections.defaultdict(), Counts("aab")
         self.ids.default_factory, self.counts.least = self.ids.__len__, 2
         self.vocabulary["a"], self.ids["a"]
@@ -132,6 +134,7 @@ class Probes(Dataset):
         seen = [
             (self.scan.spacing, self.scan[1:].spacing, self.masked.hardmask, self.masked.tolist()),
             ([item is numpy.nan for item in self.blanks.flat], self.constant is numpy.ma.masked),
+            ([self.classes.get(label) for label in self.labels], self.classes[numpy.nan], self.classes[math.nan]),
             (self.vocabulary.unknown, self.vocabulary["b"], self.ids["b"], self.counts, self.counts.least),
             (list(self.recent), self.recent[1] is self.counts, self.settings.sizes is self.settings["sizes"]),
             (self.doubling, self.doubling.note is self.doubling, self.history, self.values),
