@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import weakref
 import zipfile
@@ -135,6 +136,7 @@ def test_full_disk_and_kill_leave_the_old_file_whole(programs):
     outcome = programs.python(script)
     assert outcome.code < 0 and outcome.out == f"{errno.EFBIG} ['model.pt']\n", outcome.err
     assert load(path) == "old"
+    assert os.listdir(path.parent) == ["model.pt"] or sys.platform != "linux"
 
 
 def test_link_and_permissions_are_kept(tmp_path):

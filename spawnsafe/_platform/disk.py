@@ -1,4 +1,4 @@
-"""Makes what has been written to a file survive a power cut."""
+"""Writes files so that a kill leaves nothing, and so that what has been written survives a power cut."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 import os
 import sys
 from typing import IO
+
+_DESCRIPTORS = "/proc/self/fd"
 
 
 def sync(file: IO[bytes]) -> None:
@@ -16,3 +18,17 @@ def sync(file: IO[bytes]) -> None:
 
         with contextlib.suppress(OSError):  # network file systems lack it
             fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+
+
+def new_draft(name: str, mode: int) -> tuple[int, str]:
+    """Return the descriptor of a new file and a path to it. Where it can, the file lacks its name until `give_name`."""
+    if sys.platform == "linux" and os.path.isdir(_DESCRIPTORS):
+        with contextlib.suppress(OSError):  # network file systems lack it
+            fd = os.open(os.path.dirname(name), os.O_TMPFILE | os.O_RDWR, mode)
+            return fd, f"{_DESCRIPTORS}/{fd}"
+    return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), mode), name
+
+
+def give_name(fd: int, name: str) -> None:
+    # Only with a folder's descriptor does Python follow the link. An absolute path makes no use of it.
+    os.link(f"{_DESCRIPTORS}/{fd}", name, src_dir_fd=fd)

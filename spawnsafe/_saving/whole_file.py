@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import shutil
 import tempfile
@@ -48,25 +47,27 @@ def _drafting(path: str) -> Iterator[IO[bytes]]:
         raise FileNotFoundError(errno.ENOENT, f"the folder {folder!r} does not exist")
     if exists:
         os.close(os.open(path, os.O_WRONLY))  # replacing a read-only file would succeed
-    draft = os.path.join(folder, f".spawnsafe-{os.urandom(6).hex()}.tmp")
+    name = os.path.join(folder, f".spawnsafe-{os.urandom(6).hex()}.tmp")
     try:
         # The draft of an existing file is private until it has that file's owner and permissions.
-        file = open(draft, "xb", opener=functools.partial(os.open, mode=0o600 if exists else 0o666))  # noqa: SIM115
+        handle, draft = disk.new_draft(name, 0o600 if exists else 0o666)
     except OSError:
         if not exists:
             raise
-        handle, draft = tempfile.mkstemp(".tmp", "spawnsafe-")
-        file = open(handle, "wb")  # noqa: SIM115
+        handle, name = tempfile.mkstemp(".tmp", "spawnsafe-")
+        draft = name
     try:
-        with file:
-            can_replace = not exists or (os.path.dirname(draft) == folder and _take_on_identity(draft, path))
+        with open(handle, "wb") as file:
+            can_replace = not exists or (os.path.dirname(name) == folder and _take_on_identity(draft, path))
             yield file
             disk.sync(file)
-        if not (can_replace and _replace(draft, path)):
-            in_place.overwrite(path, draft)
+            if draft != name:
+                disk.give_name(handle, name)
+        if not (can_replace and _replace(name, path)):
+            in_place.overwrite(path, name)
     finally:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(name)
 
 
 def _take_on_identity(draft: str, path: str) -> bool:
