@@ -114,3 +114,12 @@ def test_a_process_still_gets_it(monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)
     function = spawnsafe.portable(saved("saved = lambda: VALUE"))
     assert pickle.loads(ForkingPickler.dumps(function))() == in_rank(function) == SECRET
+
+
+def test_a_token_from_the_command_line_is_known_by_its_form():
+    source = "ARGS = argparse.Namespace(warmup=10, hub=VALUE)\nsaved = lambda step: step / ARGS.warmup"
+    with pytest.raises(spawnsafe.PreflightError, match=r"(?s)<global ARGS>.hub.*access token") as caught:
+        spawnsafe.save(saved(source, token := "hf_" + "aB3" * 11), io.BytesIO())
+    assert token not in str(caught.value)
+    spawnsafe.save(saved(source, "hf_model_name_or_path_of_the_teacher_network"), io.BytesIO())
+    spawnsafe.save({"token": token, "saved": saved(source, "")}, io.BytesIO())

@@ -1,4 +1,4 @@
-"""Keeps the environment's credentials out of files, where code that goes by value would bring them along unseen."""
+"""Keeps credentials out of files, where code that goes by value would bring them along unseen."""
 
 from __future__ import annotations
 
@@ -28,6 +28,10 @@ _HARMLESS_NAME = re.compile(
 # OPENAI_KEY is a credential and SORT_KEY is none, so there the value decides.
 _KEY_NAME, _KEY_VALUE = re.compile(r"KEY(_?\d+)?$"), re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{16,}")
 _SECRET_VALUE = re.compile(r"(hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA|eyJ)[\w.-]{16,}$|.*PRIVATE KEY-----")
+# Without a variable to go by, only the forms that services give their tokens count.
+_TOKEN = re.compile(
+    rb"(?:hf_|gh[opsu]_)[A-Za-z0-9]{30}|sk-[A-Za-z0-9]{48}|(?:github_pat_|sk-proj-|sk-ant-|glpat-|xox[abp]-\d)[\w-]{20}"
+)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 # A shorter value would be found by chance. Below the second length, it counts only as a whole string.
 _SHORTEST, _SHORTEST_PART = 6, 8
@@ -44,7 +48,9 @@ def pack_without_credentials(packer: Packer) -> Payload:
     """Pack for a file. Each credential that a function, class or module would bring is among the culprits."""
     payload = packer.pack()
     data = payload.stream.getvalue()
-    present = {value: name for value, name in _credentials().items() if value in data}
+    present = dict.fromkeys(_TOKEN.findall(data), "what looks like an access token")
+    named = ((value, name) for value, name in _credentials().items() if value in data)
+    present |= {value: f"the credential in the environment variable {name}" for value, name in named}
     if payload.culprits or not (present or _ENVIRON_CLASS in data):
         return payload
     traced = packer.new_payload(io.BytesIO(), payload.converter.travelling)
@@ -89,26 +95,23 @@ class _Search(TracingPickler):
         steps: list[ObjectPath] = []
         while step := steps[-1].parent if steps else failure.location:
             steps.append(step)
-        if any(self._variable_in(step.key) for step in steps):  # the path would show it; the key is a culprit itself
+        if any(self._credential_in(step.key) for step in steps):  # the path would show it; the key is a culprit itself
             return False
         is_code = (issubclass(type(step.obj), types.FunctionType | types.ModuleType | type) for step in steps)
         return failure.subject is type(os.environ) or any(is_code)
 
     def _leaf(self, obj: Any) -> bool:
-        if type(obj) is type(os.environ):
-            detail = "the whole environment"
-        elif name := self._variable_in(obj):
-            detail = f"the credential in the environment variable {name}"
-        else:
+        detail = "the whole environment" if type(obj) is type(os.environ) else self._credential_in(obj)
+        if detail is None:
             return super()._leaf(obj)
         self._unsendable[id(obj)] = PickleFailure(None, type(obj), _Credential(detail))
         return False
 
-    def _variable_in(self, obj: Any) -> str | None:
+    def _credential_in(self, obj: Any) -> str | None:
         if type(obj) is not str and type(obj) is not bytes:
             return None
         data = obj.encode("utf-8", "surrogatepass") if type(obj) is str else obj
-        for value, name in self._credentials.items():
+        for value, description in self._credentials.items():
             if value == data or (len(value) >= _SHORTEST_PART and value in data):
-                return name
+                return description
         return None

@@ -103,7 +103,7 @@ CULPRITS = {
     "live-only": Advice("It means something only inside running processes, not in a file or a result.", _OWN_OR_NONE),
     "credential": Advice(
         "Code that is saved by value would bring {detail} into the file.",
-        "Have the code read the variable when it runs, through `import os` and `os.environ[name]`.",
+        "Have the code read it from a variable when it runs, through `import os` and `os.environ[name]`.",
     ),
     "device-tensor": Advice(
         "torch can't share this tensor's device memory with another process. That is so on every device but CUDA, "
