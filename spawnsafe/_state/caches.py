@@ -13,8 +13,7 @@ from spawnsafe._upstream import python_internals
 
 def filling(cached: Any, place: fields.Place) -> Call | None:
     """Return the call that gives the child's cache at a place this one's results, or None if that can't be done."""
-    function = cached.__wrapped__
-    if type(function) is not types.FunctionType or function.__closure__:
+    if type(cached.__wrapped__) is not types.FunctionType:
         return None
     return Call(_fill, place, python_internals.cached_calls(cached))
 
@@ -26,7 +25,7 @@ def _fill(place: fields.Place, calls: list[tuple[tuple[Any, ...], dict[str, Any]
     code, defaults = function.__code__, function.__kwdefaults__
     cached.cache_clear()
     try:
-        function.__code__ = _given_result.__code__
+        function.__code__ = _given_result.__code__.replace(co_freevars=code.co_freevars)
         for args, kwargs, result in calls:
             function.__kwdefaults__ = {"_spawnsafe_result": result}
             cached(*args, **kwargs)

@@ -20,6 +20,16 @@ def vocabulary(name, *, size=2):
     return [name] * size
 
 
+def logged(function):
+    return functools.wraps(function)(lambda: function())
+
+
+@functools.cache
+@logged
+def limits():
+    return [1]
+
+
 @torch.jit._script.script
 def double(x):
     return x * 2
@@ -59,13 +69,14 @@ class Rollouts(IterableDataset):
                 self.as_tensor[1, 1],
                 self.buffer,
             )
-            cached = settings().crop, vocabulary("a"), vocabulary("a", size=1), vocabulary("b")
+            cached = settings().crop, vocabulary("a"), vocabulary("a", size=1), vocabulary("b"), limits()
             python = numpy.geterr(), csv.field_size_limit(), socket.getdefaulttimeout()
             yield Box(repr((views, cached, python, TRANSFORMS["double"](self.buffer))))
 
 
 if __name__ == "__main__":
     settings().crop = 96
+    limits().append(2)
     vocabulary("a").append("added")
     vocabulary("a", size=1).append("too")
     default_collate_fn_map[Box] = lambda boxes, **_: [box.text for box in boxes]
