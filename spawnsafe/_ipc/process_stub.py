@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from multiprocessing import spawn
 from typing import Any
 
 from spawnsafe import _rebuild
+from spawnsafe._ipc import hash_seed
 from spawnsafe._pickling.converter import Call
 from spawnsafe._platform import system
 from spawnsafe._upstream import mp_internals
@@ -24,7 +24,6 @@ from spawnsafe._upstream import mp_internals
 Popen = Callable[[Any], Any]
 
 _preparation_lock = threading.RLock()
-_HASH_SEED, _hash_seed = "PYTHONHASHSEED", str(int.from_bytes(os.urandom(4), "little"))
 
 
 def _new_lock() -> None:
@@ -37,25 +36,9 @@ system.after_fork_in_child(_new_lock)
 
 def spawn_child(name: str, make_process: Call, popen: Popen, multiprocessing_imports_main: bool = False) -> Any:
     """Start a child that gets its Process object from `make_process`. Return its popen object."""
-    with main_script_import(multiprocessing_imports_main), _common_hash_seed(make_process) as call:
+    with main_script_import(multiprocessing_imports_main), hash_seed.for_new_process() as seed:
+        call = Call(_rebuild.last, Call(hash_seed.adopt, seed), make_process)
         return popen(mp_internals.ProcessStub(name, call.__reduce__))
-
-
-@contextlib.contextmanager
-def _common_hash_seed(make_process: Call) -> Iterator[Call]:
-    """Make the children agree on the order of a set of strings, as forked ones do. They never see the variable."""
-    if _HASH_SEED in os.environ:
-        yield make_process
-        return
-    os.putenv(_HASH_SEED, _hash_seed)  # `os.environ` stays as it is, since another thread may be reading it
-    try:
-        yield Call(_rebuild.last, Call(_forget_hash_seed), make_process)
-    finally:
-        os.unsetenv(_HASH_SEED)
-
-
-def _forget_hash_seed() -> None:
-    os.environ.pop(_HASH_SEED, None)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from spawnsafe._pickling import load
 from spawnsafe._pickling.containers import listed_reduction, with_items
 from spawnsafe._pickling.destination import TORCH_START, Destination, Start
 from spawnsafe._pickling.object_path import ObjectPath
-from spawnsafe._project.origin import is_core, is_project
+from spawnsafe._project.origin import is_core
 from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._upstream import mp_internals
@@ -138,6 +138,7 @@ class Converter:
 
         # What the pass produces beside the stream.
         self.notes: list[Note] = []
+        self.met_types: set[type] = set()
         self.attachments: dict[object, tuple[int, Any]] = {}
         self.descriptors: dict[str, io.FileIO] = {}
         self.optional_steps: list[OptionalStep] = []
@@ -169,6 +170,7 @@ class Converter:
             conversion = self.conversions[cls]
         except KeyError:
             conversion = self.conversions[cls] = self.find_conversion(cls, self)
+            self.met_types.add(cls)
         return NotImplemented if conversion is None else conversion(obj, self)
 
     def ask(self, obj: Any, hook: Callable[[Any], Any] | None = None) -> Any:
@@ -191,11 +193,6 @@ class Converter:
         if answer.raised:
             raise answer.value
         return with_items(answer.value, iter)
-
-    def asked_objects(self) -> Iterator[Any]:
-        """Yield the objects of the project's classes whose hooks have been called."""
-        objects = (answer.obj for answer in self.reductions.values() if type(answer) is _Answer)
-        return (obj for obj in objects if is_project(str(type(obj).__module__), self.start.packages))
 
     def check_import(self, module: str) -> None:
         """Refuse a speculative step that would make the receiver import a package which the script does not."""

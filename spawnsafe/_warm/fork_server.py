@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import popen_fork, resource_tracker, spawn, util
 from typing import Any
 
+from spawnsafe._ipc import hash_seed
 from spawnsafe._platform import linux, running_child, system
 from spawnsafe._upstream import mp_internals
 from spawnsafe._warm import preload, server
@@ -82,8 +83,8 @@ class Server:
     @classmethod
     def start(cls) -> Server:
         link, far_end = multiprocessing.Pipe()
-        with far_end:
-            program = _PROGRAM.format(server.__name__, (far_end.fileno(), os.getpid()))
+        with far_end, hash_seed.for_new_process() as seed:
+            program = _PROGRAM.format(server.__name__, (far_end.fileno(), os.getpid(), seed))
             command = [spawn.get_executable(), *mp_internals.interpreter_flags(), "-c", program, "spawnsafe-warm"]
             process = subprocess.Popen([*command, *sys.path], stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()])
         return cls(process, link)

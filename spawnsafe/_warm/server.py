@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from spawnsafe._child import rank
 from spawnsafe._fork import child, process
+from spawnsafe._ipc import hash_seed
 from spawnsafe._platform import linux, running_child, system
 from spawnsafe._state import fork_hooks
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
@@ -63,7 +64,8 @@ class ForkRequest(NamedTuple):
     tracker: system.InheritedFile
 
 
-def main(descriptor: int, parent: int) -> NoReturn:
+def main(descriptor: int, parent: int, seed: str | None) -> NoReturn:
+    hash_seed.adopt(seed)
     linux.block_interrupts(True)  # Ctrl-C is for the parent and its children
     fork_hooks.registered()  # in a child, the search would have to thaw the heap
     _Server(Connection(descriptor), parent).serve()

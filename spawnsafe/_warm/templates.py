@@ -10,19 +10,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing import util
-from pathlib import PurePath
 from typing import Any
 
 import xxhash
 
-from spawnsafe._base.inspection import instance_dict, is_storage
+from spawnsafe._base.inspection import is_storage
 from spawnsafe._child import bootstrap, worker
 from spawnsafe._ipc.payload_file import WHOLE, Part, PayloadFile
 from spawnsafe._ipc.process_stub import main_script_import
@@ -32,13 +30,12 @@ from spawnsafe._upstream import torch_internals
 from spawnsafe._warm import idle
 from spawnsafe._warm.fork_server import GONE, ForkServer, Server
 from spawnsafe._warm.idle import IdleChild
-from spawnsafe._warm.inputs import stamp
+from spawnsafe._warm.load_hooks import may_read_unseen
 from spawnsafe._warm.server import LoadRequest, Role
 from spawnsafe._warm.source import LoaderStart, Request
 
 # A program may have a loader for each of a hundred test sets, and each template holds a copy of the state.
 _MOST_KEPT = 8
-_MOST_HOOKS = 200
 # The kinds of note for other libraries' handles, which must not cross a fork.
 _HANDLES = ("reopened", "rebuilt")
 # Makes a request for the libraries that the workers need. Gives None if no process can import them ahead of need.
@@ -180,14 +177,9 @@ def _contents(payload: Payload) -> object:
     statuses = (os.fstat(file.fileno()) for file in list(payload.descriptors.values())[part.descriptors])
     stream = xxhash.xxh3_128_digest(payload.stream.getbuffer()[: payload.segments[0][0].stop])
     files = [(status.st_dev, status.st_ino) for status in statuses]
-    return stream, attachments, files, list(map(stamp, _paths_for_hooks(payload)))
-
-
-def _paths_for_hooks(payload: Payload) -> Iterator[str]:
-    """Yield what may name a file that an object's own hook reads as it loads. A native read can't be recorded."""
-    for obj in itertools.islice(payload.converter.asked_objects(), _MOST_HOOKS):
-        paths = (each for each in instance_dict(obj).values() if isinstance(each, str | PurePath))
-        yield from filter(os.path.isfile, map(str, paths))
+    packages = payload.converter.start.packages
+    is_unsure = any(may_read_unseen(cls, packages) for cls in payload.converter.met_types)
+    return stream, attachments, files, object() if is_unsure else None  # such a load serves one epoch
 
 
 def _identity(attachment: Any) -> object:

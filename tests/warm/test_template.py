@@ -13,13 +13,13 @@ import spawnsafe
 pytestmark = pytest.mark.linux
 
 HEAD = """
-import atexit, gc, multiprocessing, os, pathlib, random, signal, sqlite3, sys, threading, time
+import atexit, gc, io, multiprocessing, os, pathlib, random, signal, sqlite3, sys, threading, time
 import numpy, psutil, torch, spawnsafe
 from torch.utils.data import DataLoader
 
 def note(event):
-    with open("events", "a+") as file:  # a repeated import's writes to a file that it can't read are discarded
-        print(event, os.getpid(), file=file)
+    with io.FileIO("events", "a") as file:  # a repeated import's writes through `open` are discarded
+        file.write(f"{event} {os.getpid()}\\n".encode())
 
 def pids(event):
     return [int(line.split()[1]) for line in open("events") if line.split()[0] == event]
@@ -102,21 +102,44 @@ def test_a_template_lasts_until_something_changes(programs):
     assert [pid for event, pid in events if event == "exit"] == [parent]
 
 
-def test_a_file_that_a_load_reads_natively_is_watched(programs):
+def test_a_load_that_reads_natively_or_lists_a_folder_serves_one_epoch(programs):
     source = """
         class Mapped(Items):
-            def __getstate__(self):
-                return {**vars(self), "values": None}
-
             def __setstate__(self, state):
-                vars(self).update(state, values=torch.from_file(state["path"], size=1, dtype=torch.uint8).clone())
+                vars(self).update(state)
+                self.load()
+
+            def load(self):
+                self.value = torch.from_file(os.path.join(self.root, "byte"), size=1, dtype=torch.uint8).item()
+
+        class Listing(Items):
+            def __setstate__(self, state):
+                vars(self).update(state, value=len(os.listdir("shards")))
 
         if __name__ == "__main__":
-            data = Mapped(lambda data: data.values.item(), path="byte")
-            loader = DataLoader(data, None, num_workers=2, multiprocessing_context=spawnsafe.get_context())
+            os.mkdir("shards")
+            datasets = [cls(lambda data: data.value, root=".") for cls in (Mapped, Listing)]
+            context = spawnsafe.get_context()
+            loaders = [DataLoader(each, None, num_workers=2, multiprocessing_context=context) for each in datasets]
             for value in (1, 2):
-                pathlib.Path("byte").write_bytes(bytes([value] * value))
-                assert list(loader) == [value] * 2
+                pathlib.Path("byte").write_bytes(bytes([value]))
+                pathlib.Path("shards", str(value)).touch()
+                assert list(map(list, loaders)) == [[value] * 2] * 2
+    """
+    run(programs, source)
+
+
+def test_all_ranks_and_their_workers_have_one_hash_seed(programs):
+    source = """
+        def hashes(rank=0):
+            return {hash("text"), *loader_of(lambda data: hash("text"))}
+
+        if __name__ == "__main__":
+            loader = loader_of(lambda data: hash("text"))
+            first = set(loader)
+            os.environ["OMP_NUM_THREADS"] = "3"  # which takes another warm server
+            assert len(first.union(loader, *spawnsafe.run(hashes, nprocs=2))) == 1
+            assert list(loader_of(lambda data: "PYTHONHASHSEED" in os.environ)) == [False] * 2
     """
     run(programs, source)
 

@@ -1,0 +1,33 @@
+"""Gives all the processes of a job but the first one seed, so that they agree on the order of a set of strings.
+
+Forked ones do. The program never sees the variable.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+_VARIABLE = "PYTHONHASHSEED"
+_seed = str(int.from_bytes(os.urandom(4), "little"))
+
+
+@contextlib.contextmanager
+def for_new_process() -> Iterator[str | None]:
+    """Set the variable for a process that starts in this block, and give what that must pass to `adopt`."""
+    if _VARIABLE in os.environ:
+        yield None
+        return
+    os.putenv(_VARIABLE, _seed)  # `os.environ` stays as it is, since another thread may be reading it
+    try:
+        yield _seed
+    finally:
+        os.unsetenv(_VARIABLE)
+
+
+def adopt(seed: str | None) -> None:
+    global _seed
+    if seed is not None:
+        _seed = seed
+        os.environ.pop(_VARIABLE, None)
