@@ -18,6 +18,7 @@ from spawnsafe._ipc.protocol import ChildConfig, ForkConfig, Job, RankConfig, St
 from spawnsafe._ipc.status_dir import StatusDir
 from spawnsafe._platform import system
 from spawnsafe._report import errors
+from spawnsafe._report.placeholder import raise_if_used
 from spawnsafe._state import fork_hooks
 
 # Kept open, and closed for the report of a rank that has used up all the others.
@@ -86,6 +87,7 @@ class Rank:
             if group and type(error) is ValueError and "default process group twice" in str(error):
                 error.args = (f"{error} backend= has already made the group: remove this call, or that option.",)
             raise
+        raise_if_used()
         if self.config.keep_results and self.is_this_process():
             from spawnsafe._ipc import results
 

@@ -16,6 +16,7 @@ from spawnsafe._ipc.payload_file import MappedPayload, PayloadFile, PayloadHandl
 from spawnsafe._ipc.protocol import ChildConfig, ScriptImportError
 from spawnsafe._platform import running_child, system
 from spawnsafe._report import findings
+from spawnsafe._report.placeholder import raise_if_used
 from spawnsafe._report.report import Report, warn
 from spawnsafe._state import fork_hooks
 from spawnsafe._upstream import mp_internals
@@ -80,7 +81,7 @@ def personalize(process: Any, identity: dict[str, Any], arguments: dict[int, Any
     vars(process).update(identity)
     mp_internals.replace_arguments(process, arguments)
     # Not any earlier, because a hook may ask for `current_process()`.
-    return _begin_with(process, fork_hooks.run) if fork_hooks.pending else process
+    return _begin_with(process, fork_hooks.run)
 
 
 def end_with_parent(process: Any) -> Any:
@@ -93,6 +94,7 @@ def _begin_with(process: Any, first: Callable[[], None]) -> Any:
         vars(process).pop("run", None)
         first()
         rest()
+        raise_if_used()
 
     vars(process)["run"] = functools.partial(run, process.run)
     return process

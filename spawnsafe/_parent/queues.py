@@ -21,6 +21,7 @@ from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._platform import anonymous_memory
 from spawnsafe._project import main_script
 from spawnsafe._project.receiver_imports import ReceiverImports
+from spawnsafe._report.placeholder import PlaceholderUsed, raise_if_used
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 from spawnsafe._upstream.python_internals import Channel
 
@@ -100,6 +101,13 @@ class _Converting:
             python_internals.rebind_queue_ends(self)
 
     def put(self, obj: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            raise_if_used()
+        except PlaceholderUsed as error:  # the result may be wrong, so the error takes its place
+            if self._takes_batches():
+                obj = obj[0], torch_internals.worker_error()
+            elif (obj := mp_internals.failed_task(obj, error)) is None:
+                raise
         message = _Message(obj, mp_internals.queue_writer(self), self._has_tasks, self)
         if self._takes_batches():
             try:

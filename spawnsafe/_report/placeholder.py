@@ -18,6 +18,16 @@ _USES = """
 """
 
 
+# The first use that nobody has been told of. A bare `except` or a thread's end may have swallowed its error.
+_unreported: list[PlaceholderUsed] = []
+
+
+def raise_if_used() -> None:
+    """Call this before a child's work reaches its parent."""
+    if _unreported:
+        raise _unreported.pop()
+
+
 class PlaceholderUsed(BaseException):
     """A child has used what could not be sent. As an Exception, a dataset that skips bad samples would hide it."""
 
@@ -70,7 +80,9 @@ def _is_inspection() -> bool:
 
 def _report_use(placeholder: Placeholder, *args: Any, **kwargs: Any) -> NoReturn:
     mp_internals.let_worker_loops_catch(PlaceholderUsed)
-    raise PlaceholderUsed(Report("refused", culprits=[object.__getattribute__(placeholder, "_finding")]))
+    error = PlaceholderUsed(Report("refused", culprits=[object.__getattribute__(placeholder, "_finding")]))
+    _unreported[:] = _unreported or [error]
+    raise error
 
 
 for _name in (*_USES.split(), *(f"{side}{name}" for name in _OPERATORS.split() for side in ("", "r"))):

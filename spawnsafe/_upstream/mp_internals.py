@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import subprocess
 import sys
@@ -209,6 +210,18 @@ def let_worker_loops_catch(error_class: type[BaseException]) -> None:
     for name in ("multiprocessing.pool", "torch.utils.data._utils.worker"):
         if name in sys.modules:
             vars(sys.modules[name])["Exception"] = (Exception, error_class)
+
+
+def failed_task(result: Any, error: BaseException) -> Any:
+    """Return what a Pool's or an executor's worker sends if the task fails, or None if this is no task's result."""
+    process, pool = map(importlib.import_module, ("concurrent.futures.process", "multiprocessing.pool"))
+    if type(result) is process._ResultItem:
+        vars(result).update(result=None, exception=process._ExceptionWithTraceback(error, error.__traceback__))
+        return result
+    is_pools = type(result) is tuple and len(result) == 3 and type(result[2]) is tuple
+    if is_pools and is_pool_worker(multiprocessing.current_process()):
+        return *result[:2], (False, pool.ExceptionWithTraceback(error, error.__traceback__))
+    return None
 
 
 def is_shared_ctype(data: Any) -> bool:
