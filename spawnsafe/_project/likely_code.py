@@ -7,6 +7,7 @@ fork's start to a program that works under torch. So this search leaves out what
 from __future__ import annotations
 
 import dis
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -38,6 +39,13 @@ class LikelyCode(ReachableCode):
             if (first, "") not in chains and (not module or self._is_project(module)):  # unlike `torch.save`
                 names.update(attributes)
         return names
+
+    def _callbacks_in(self, code: types.CodeType, library: str) -> set[str]:
+        """Any library has a `save` or a `close`, so one word counts only in a class that derives from the library's."""
+        package = library.partition(".")[0]
+        derived = [cls for cls in self.classes if any(base.__module__.split(".")[0] == package for base in cls.__mro__)]
+        names = self._names_in(code, namespace_of(sys.modules[library])) - set(self._only_if_named)
+        return {name for name in names if "_" in name.strip("_") or any(name in vars(cls) for cls in derived)}
 
     def _looked_up(self) -> set[str]:
         """Return the waiting methods that `getattr` may find. A computed name may be made from any of the strings."""

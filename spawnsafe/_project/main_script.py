@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from spawnsafe._project import main_guard
+from spawnsafe._project.bytecode import dotted_name
 from spawnsafe._project.main_guard import Guard
 from spawnsafe._received import received
 from spawnsafe._upstream import mp_internals
@@ -29,13 +30,14 @@ class Script:
 
     path: str
     module: str | None  # for `python -m module`
-    readable: bool = True
+    tree: ast.Module | None = field(default=None, repr=False)  # None if it can't be read
     guard: Guard = Guard.CERTAIN
     # True if the file has changed since this process ran it, so that line numbers mean nothing.
     is_edited: bool = False
     on_import: set[str] = field(default_factory=set)
     # The names in the import statements that an import of the script runs, and of the functions that it calls.
     imported_names: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)  # those statements' whole names, as `imports_at_top` gives them
     under_guard: set[str] = field(default_factory=set)
     deleted: set[str] = field(default_factory=set)  # the names in its `del` statements
     guarded_lines: list[range] = field(default_factory=list)
@@ -49,7 +51,7 @@ class Script:
     def binds(self, name: str) -> bool:
         """Return whether an import is sure to bind the name."""
         from_star_import = "*" in self.on_import and name not in self.under_guard and name not in self.setters
-        return name in self.on_import or from_star_import or name.startswith("__") or not self.readable
+        return name in self.on_import or from_star_import or name.startswith("__") or self.tree is None
 
     def is_guarded(self, code: types.CodeType) -> bool:
         """Return whether an import does not reach the definition of this code."""
@@ -103,7 +105,7 @@ def current() -> Script | None:
         tree = main_guard.parse(source)
         is_edited = path not in _as_run and bool(frames) and not _has_same_lines(tree, frames[0].code)
     except (OSError, SyntaxError, ValueError):
-        return Script(path, module, readable=False)
+        return Script(path, module)
     if is_edited:  # no line of the stack can be found in the file, so nothing is sure
         edited = _read_script(path, module, tree, None)
         return dataclasses.replace(edited, guard=Guard.CERTAIN if edited.guarded_lines else Guard.DOUBTFUL)
@@ -130,7 +132,7 @@ def _has_same_lines(tree: ast.Module, running: types.CodeType) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _read_script(path: str, module: str | None, tree: ast.Module, launch_line: int | None) -> Script:
-    script = Script(path, module, is_edited=launch_line is None)
+    script = Script(path, module, tree, is_edited=launch_line is None)
     _record_statements(script, tree.body, launch_line or 0)
     _find_setters(script, tree, launch_line or 0)
     names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
@@ -164,6 +166,8 @@ def _record_import(script: Script, statement: ast.stmt) -> None:
     for node in _in_scope(statement):
         if isinstance(node, ast.Import | ast.ImportFrom):
             script.imported_names.update(part for name in main_guard.dotted_names(node) for part in name.split("."))
+            module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
+            script.imports.update(dotted_name(module, alias.name) for alias in node.names)
         elif isinstance(node, ast.Call):
             script.imported_names.add(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
 

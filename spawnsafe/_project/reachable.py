@@ -81,7 +81,7 @@ class ReachableCode:
         """Reach the waiting methods whose names the libraries in use mention, as they do their callbacks'."""
         for module in list(self.modules) if self._waiting_methods else ():
             if not is_core(module) and not self._is_project(module) and (code := module_code(module)) is not None:
-                self.add(*self._release(self._names_in(code, namespace_of(sys.modules[module]))))
+                self.add(*self._release(self._callbacks_in(code, module)))
 
     def add_all_that_may_be_used(self) -> None:
         """Reach every method too, and each global that code could find by a name which it computes or shares."""
@@ -155,6 +155,9 @@ class ReachableCode:
                 found = namespace.get(name)
 
     def _names_in(self, code: types.CodeType, namespace: dict[str, Any]) -> set[str]:
+        return names_in(code)
+
+    def _callbacks_in(self, code: types.CodeType, library: str) -> set[str]:
         return names_in(code)
 
     def _mention(self, names: set[str]) -> list[Any]:

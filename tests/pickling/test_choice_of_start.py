@@ -71,3 +71,40 @@ def test_only_code_that_is_likely_to_run_counts(programs):
             assert spawnsafe.run(unknown, (model,), warm=True, inherit=True) == [1]
             assert spawnsafe.run(unknown, (model,), warm=True, inherit=False) == [1]
     """)
+
+
+def test_a_dead_branch_and_a_librarys_common_word_do_not_count(programs):
+    programs.script("""
+        import psutil, spawnsafe
+
+        DEBUG, OPTIONS = False, {"level": 1}
+
+        class Plain:
+            def kill(self): return guarded
+
+        class Callback:
+            def cpu_times(self): return guarded
+
+        class Derived(psutil.Error):
+            def kill(self): return guarded
+
+        def uses_library(rank, thing): return psutil.cpu_count()
+        def flag(rank, _): return guarded if DEBUG else rank
+        def option(rank, _):
+            if OPTIONS["level"] > 0 and not DEBUG:
+                return rank
+            else:
+                return guarded
+
+        def live(rank, _): return rank if DEBUG else guarded
+        def local(rank, VERBOSE): return guarded if VERBOSE else rank
+        def both(rank, _): return flag(rank, _), guarded
+
+        def is_forks(fn, thing=None):
+            return spawnsafe.check(fn, (thing,), load=False).start.startswith("fork")
+
+        if __name__ == "__main__":
+            guarded, VERBOSE = 1, False
+            assert list(map(is_forks, (flag, option, live, local, both))) == [False, False, True, True, True]
+            assert [is_forks(uses_library, cls()) for cls in (Plain, Callback, Derived)] == [False, True, True]
+    """)

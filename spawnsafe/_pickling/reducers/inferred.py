@@ -15,11 +15,13 @@ from typing import Any
 from spawnsafe._base.inspection import globals_read
 from spawnsafe._pickling.converter import Call, Converter
 from spawnsafe._pickling.reducers.modules import globals_for, provide, resolve_lazy_import, submodule_imports
+from spawnsafe._project.branches import only_in_dead_branches
 from spawnsafe._project.likely_code import LikelyCode
 from spawnsafe._project.main_script import Script
 from spawnsafe._project.reachable import ReachableCode, Read
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._rebuild import MAIN_NAMES
+from spawnsafe._upstream import mp_internals
 from spawnsafe._upstream.python_internals import global_uses
 
 
@@ -45,7 +47,10 @@ def torch_would_fail(code: LikelyCode, script: Script) -> bool:
     """Return whether a child with torch's start is likely to read a global of the script that it lacks."""
     if any(function.__code__.co_name in script.binders for function in code.functions):
         return False
-    return any(read.name not in script.read_only_on_errors for read in missing_globals(code, script))
+    if not (names := {read.name for read in missing_globals(code, script)} - script.read_only_on_errors):
+        return False
+    running = {function.__code__.co_name for function in code.functions}
+    return not (script.tree and names <= only_in_dead_branches(script.tree, running, mp_internals.script_globals()))
 
 
 def from_script(function: types.FunctionType, converter: Converter) -> list[Call]:
