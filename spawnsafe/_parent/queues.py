@@ -105,7 +105,7 @@ class _Converting:
             raise_if_used()
         except PlaceholderUsed as error:  # the result may be wrong, so the error takes its place
             if self._takes_batches():
-                obj = obj[0], torch_internals.worker_error()
+                obj = obj[0], torch_internals.worker_error(obj[1])
             elif (obj := mp_internals.failed_task(obj, error)) is None:
                 raise
         message = _Message(obj, mp_internals.queue_writer(self), self._has_tasks, self)

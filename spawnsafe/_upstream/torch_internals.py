@@ -160,8 +160,10 @@ def move_storage(storage: Any, destination: Any) -> None:
     ours[:], theirs[:] = [*theirs], [*ours]
 
 
-def worker_error() -> Any:
-    """Wrap the exception that is being handled, for a DataLoader to raise in place of a batch."""
+def worker_error(batch: Any = None) -> Any:
+    """Wrap the exception that is being handled, for a DataLoader to raise in place of a batch that is no error yet."""
+    if type(batch) is torch._utils.ExceptionWrapper:
+        return batch
     worker = torch.utils.data.get_worker_info()
     return torch._utils.ExceptionWrapper(where=f"in DataLoader worker process {worker.id}, while it sent a batch")
 

@@ -75,6 +75,7 @@ class Collating(torch.utils.data.IterableDataset):
             raise KeyError(sizes)
         except KeyError:
             error = torch_internals.worker_error()
+            assert torch_internals.worker_error(error) is error
         yield error
 
 
