@@ -59,3 +59,4 @@ providers.register_parts("cv2", _capture)
 
 
 register_writer("cv2", "imwrite")
+register_writer("cv2", "VideoWriter")

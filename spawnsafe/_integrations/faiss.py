@@ -54,3 +54,4 @@ def _configure(obj: Any, settings: dict[str, float]) -> Any:
 
 
 register_writer("faiss", "write_index")
+register_writer("faiss", "write_index_binary")

@@ -1,12 +1,13 @@
 """NumPy: arrays in shared memory or in a memory map are mapped again, and `.npz` archives are opened again.
 
-With the parent's state, a view stays a view, a subclass keeps its attributes, and children handle floating-point
-errors as the parent does.
+With the parent's state, a view stays a view, a subclass keeps its attributes, and children print arrays and
+handle floating-point errors as the parent does.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ import numpy
 
 from spawnsafe import _rebuild
 from spawnsafe._base.inspection import instance_dict
-from spawnsafe._pickling import mapped_memory, named_nans, registry, reopening
+from spawnsafe._pickling import identities, mapped_memory, registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction, Unsendable, by_fields, then
 from spawnsafe._pickling.reducers import subclasses
 from spawnsafe._platform import open_files
@@ -75,6 +76,11 @@ def _subclass(array: Any, converter: Converter) -> Reduction:
     left_out = _MAP_FIELDS if issubclass(cls, numpy.memmap) else ("_mask",) if hasattr(cls, "hardmask") else ()
     attributes = {name: value for name, value in instance_dict(array).items() if name not in left_out}
     return subclasses.with_attributes(array, attributes, converter)
+
+
+def _dtype(dtype: Any, converter: Converter) -> Reduction:
+    """Keep `array.dtype is numpy.dtype("float32")` true. Pickle makes a copy."""
+    return (numpy.dtype, (dtype.char,)) if dtype.isbuiltin == 1 and converter.is_like_fork else NotImplemented
 
 
 def _vectorized(function: Any, converter: Converter) -> Reduction:
@@ -194,11 +200,15 @@ def _open_archive(path: str, settings: dict[str, Any]) -> Any:
     return numpy.lib.npyio.NpzFile(open(path, "rb"), own_fid=True, **settings)
 
 
-def _set_errors(handling: dict[str, Any]) -> None:
-    numpy.seterr(**handling)
+def _capture() -> providers.Parts:
+    return providers.Parts(
+        seterr=Call(functools.partial(numpy.seterr, **numpy.geterr())),
+        set_printoptions=Call(functools.partial(numpy.set_printoptions, **numpy.get_printoptions())),
+    )
 
 
-named_nans.register("numpy")  # pandas has it for a blank
-providers.register_parts("numpy", lambda: providers.Parts(seterr=Call(_set_errors, numpy.geterr())))
+identities.register_nan("numpy")  # pandas has it for a blank
+providers.register_parts("numpy", _capture)
 registry.register_conversion(numpy.ndarray, _any_array, subclasses=True)
+registry.register_conversion(numpy.dtype, _dtype, subclasses=True)
 registry.register_conversion(numpy.vectorize, _vectorized)

@@ -1,10 +1,12 @@
 """pandas: a read-only `HDFStore` is opened again. Its constructor has to run, because that imports PyTables.
 
-With the parent's state, a frame or series keeps the attributes that the program has put on it.
+With the parent's state, children have its options, and a frame or series keeps the attributes that it was given.
 """
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import pandas
@@ -12,6 +14,8 @@ import pandas
 from spawnsafe._pickling import registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction
 from spawnsafe._pickling.reducers.subclasses import with_attributes
+from spawnsafe._state import providers
+from spawnsafe._state.contents import is_simple
 
 
 @reopening.reopens(pandas.HDFStore, subclasses=True)
@@ -32,5 +36,27 @@ def _table(table: Any, converter: Converter) -> Reduction:
     return with_attributes(table, added, converter)
 
 
+def _options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name in dir(group):
+        if type(value := getattr(group, name)) is type(group):
+            yield from _options(value, f"{prefix}{name}.")
+        elif is_simple(value):
+            yield prefix + name, value
+
+
+def _capture() -> providers.Parts:
+    """Take only what has changed, or each child would import pandas."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of deprecated options
+        options, default = list(_options(pandas.options)), pandas._config.config.get_default_val
+        return providers.Parts({key: Call(_set, key, value) for key, value in options if value != default(key)})
+
+
+def _set(option: str, value: Any) -> None:
+    if pandas.get_option(option) != value:
+        pandas.set_option(option, value)
+
+
+providers.register_parts("pandas", _capture)
 registry.register_conversion(pandas.DataFrame, _table, subclasses=True)
 registry.register_conversion(pandas.Series, _table, subclasses=True)

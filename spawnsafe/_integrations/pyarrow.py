@@ -83,3 +83,4 @@ registry.register_conversion(pyarrow.Buffer, _buffer)
 
 register_writer("pyarrow.parquet", "ParquetWriter.__init__")
 register_writer("pyarrow.feather", "write_feather")
+register_writer("pyarrow.csv", "write_csv")

@@ -8,7 +8,7 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
-from spawnsafe._pickling import reopening
+from spawnsafe._pickling import registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Unsendable
 
 _ATTRIBUTES = ("row_factory", "text_factory", "isolation_level")
@@ -138,3 +138,14 @@ def _open_cursor(connection: sqlite3.Connection, row_factory: Any, arraysize: in
     cursor = connection.cursor()
     cursor.row_factory, cursor.arraysize = row_factory, arraysize
     return cursor
+
+
+def _describe(connection: sqlite3.Connection) -> object:
+    """What is in a file is the same for every connection. What is in memory shows in the number of changes."""
+    files = [(name, path) for _, name, path in _rows(connection, "pragma database_list") if name != "temp"]
+    if all(path for _, path in files):
+        return files
+    return files, connection.total_changes, _rows(connection, "pragma schema_version")
+
+
+registry.register_description(sqlite3.Connection, _describe)

@@ -156,15 +156,17 @@ def _pack(packer: Packer, request: Request) -> Prepared:
 
 def describe(payload: Payload, packer: Packer, nprocs: int, is_brief: bool = False) -> Report:
     """Return a payload's report, with the start, how the script reaches the children, and what stays behind."""
-    shortages = [] if payload.culprits else limits.shortages(nprocs)
-    if is_brief and not (payload.culprits or shortages):
+    required = [each for each in payload.not_inherited if each.kind == state_findings.REQUIRED]
+    optional = [each for each in payload.not_inherited if each.kind != state_findings.REQUIRED]
+    obstacles = [] if payload.culprits else limits.shortages(nprocs) + state_findings.not_inherited(required)
+    if is_brief and not (payload.culprits or obstacles):
         report = findings.describe_warnings(payload, packer)
     else:
         report = findings.describe(payload)
-    if shortages:
-        report.way, report.culprits = "refused", shortages
-    report.left_behind += state_findings.not_inherited(payload.not_inherited)
-    report.warnings += state_findings.not_inherited(each for each in payload.not_inherited if each.matters)
+    if obstacles:
+        report.way, report.culprits = "refused", obstacles
+    report.left_behind += state_findings.not_inherited(optional)
+    report.warnings += state_findings.not_inherited(each for each in optional if each.matters)
     report.main = "imported" if packer.receiver.can_import_module("__main__") else "by value"
     report.start = packer.start.describe() if packer.destination is Destination.CHILD else ""
     return report

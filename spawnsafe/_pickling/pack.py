@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from spawnsafe._base.gc_pause import gc_paused
-from spawnsafe._pickling import containers, named_nans, nested, reducers
+from spawnsafe._pickling import containers, identities, nested, reducers
 from spawnsafe._pickling.converter import (
     PROTOCOL,
     Call,
@@ -144,7 +144,7 @@ class Writer:
             return
         copies: dict[int, Any] = {}
         hook = containers.copier(copies) if converter.destination.is_child and containers.may_change() else None
-        hook = persistent_id or (named_nans.add_to(hook) if converter.is_like_fork else hook)
+        hook = persistent_id or (identities.add_to(hook) if converter.is_like_fork else hook)
         self.pickler = (
             _HookedPickler(stream, converter, copies, hook) if hook else FastPickler(stream, converter, copies)
         )
@@ -263,7 +263,7 @@ class Packer:
         except BaseException:
             payload.close()
             raise
-        if not trace and payload.converter.is_like_fork and named_nans.is_first_met_in(payload.stream):
+        if not trace and payload.converter.is_like_fork and identities.has_first_nan(payload.stream):
             payload.close()
             return self._one_pass(trace, travelling)
         return writer

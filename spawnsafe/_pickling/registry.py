@@ -29,6 +29,7 @@ _user_reducers: dict[type | str, _Entry] = {}
 _plugin_reducers: dict[type | str, _Entry] = {}
 _conversions: dict[type | str, _Entry] = {}
 _fork_rules: dict[type | str, _Entry] = {}
+_descriptions: dict[type | str, _Entry] = {}
 
 
 def register(cls: type, reducer: Callable[[Any], Reduction], subclasses: bool = False) -> None:
@@ -51,6 +52,11 @@ def register_fork_rule(cls: type, rule: Callable[[Any], AcrossFork | None]) -> N
     _fork_rules[cls] = _Entry(rule, subclasses=True)
 
 
+def register_description(cls: type, describe: Callable[[Any], object]) -> None:
+    """Say what tells one handle from another, so that a child keeps its import's only if that is like the parent's."""
+    _descriptions[cls] = _Entry(describe, subclasses=True)
+
+
 def find(cls: type, converter: Converter, built_in: Conversion | None = None) -> Conversion | None:
     """Return the way to send instances of a class: what is registered for it, and then `built_in`."""
     if not converter.conversions:  # the first class of this pass
@@ -67,6 +73,17 @@ def fork_rule(cls: type) -> Callable[[Any], AcrossFork | None] | None:
     """Return the rule for instances of a class in a forked child, if an integration has one."""
     _activate(cls)
     return next(_matching(cls, _fork_rules), None)
+
+
+def description(obj: Any) -> Callable[[Any], object] | None:
+    """Return the function that describes an object, if an integration has one."""
+    return _description(type(obj))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _description(cls: type) -> Callable[[Any], object] | None:
+    _activate(cls)
+    return next(_matching(cls, _descriptions), None)
 
 
 def full_name(cls: Any) -> str:

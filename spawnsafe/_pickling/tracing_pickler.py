@@ -17,7 +17,7 @@ import types
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from spawnsafe._pickling import named_nans
+from spawnsafe._pickling import identities
 from spawnsafe._pickling.converter import PROTOCOL, Call, Converter, Note, PersistentId, Reduction, Unsendable
 from spawnsafe._pickling.object_path import ObjectPath, StepKind
 from spawnsafe._upstream import python_internals
@@ -136,6 +136,8 @@ class TracingPickler:
             opened.append((obj, location, tell(), len(attachments), run))
             if id(obj) in self._unsendable:
                 frames.append(_raising(self._unsendable[id(obj)].error))
+            elif id(obj) in identities.references and self._converter.is_like_fork:
+                frames.append(self._object(identities.references[id(obj)], location, role))
             else:
                 frames.append(_CONTAINERS.get(type(obj), TracingPickler._object)(self, obj, location, role))
         return None
@@ -192,7 +194,7 @@ class TracingPickler:
             self._write(pickle.BININT + obj.to_bytes(4, "little", signed=True))
         elif obj is None or cls is bool:
             self._write(_CONSTANTS[obj])
-        elif cls is float and id(obj) in named_nans.references and self._converter.is_like_fork:
+        elif id(obj) in identities.references and self._converter.is_like_fork:
             return False
         elif cls is float or cls is int:
             self._write(pickle.dumps(obj, 2)[2:-1])
@@ -324,8 +326,6 @@ class TracingPickler:
     def _reduce(self, obj: Any, location: ObjectPath | None) -> Reduction:
         """Find an object's reduction, in the C pickler's order. NotImplemented here means "by name"."""
         self._converter.location = location
-        if id(obj) in named_nans.references:
-            return named_nans.references[id(obj)].__reduce__()
         reduction, cls = self._converter.reduce(obj), type(obj)
         if reduction is not NotImplemented or cls is type or cls is types.FunctionType:
             return reduction

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import types
+from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe._pickling.converter import Call
-from spawnsafe._project.functions import unwrap_descriptor
+from spawnsafe._project.functions import layers_of
 from spawnsafe._state import fields
+from spawnsafe._state.definitions import layer_at
 from spawnsafe._upstream import python_internals
 
 
-def filling(cached: Any, place: fields.Place) -> Call | None:
-    """Return the call that gives the child's cache at a place this one's results, or None if that can't be done."""
-    if type(cached.__wrapped__) is not types.FunctionType:
-        return None
-    return Call(_fill, place, python_internals.cached_calls(cached))
+def fillings(value: Any, place: fields.Place) -> Iterator[Call]:
+    """Yield the calls that give each cache among the wrappers at a place the results that it has here."""
+    for index, layer in enumerate(layers_of(value)):
+        if type(layer) is python_internals.lru_cache_type():
+            yield Call(_fill, layer_at(place, index), python_internals.cached_calls(layer))
 
 
-def _fill(place: fields.Place, calls: list[tuple[tuple[Any, ...], dict[str, Any], Any]]) -> None:
+def _fill(cached: Any, calls: list[tuple[tuple[Any, ...], dict[str, Any], Any]]) -> None:
     """A cache takes only what its function returns, so that function is given other code for a moment."""
-    cached = unwrap_descriptor(fields.get(*place))
     function = cached.__wrapped__
     code, defaults = function.__code__, function.__kwdefaults__
     cached.cache_clear()

@@ -15,6 +15,7 @@ from typing import Any
 import xxhash
 
 from spawnsafe._base.inspection import definer, instance_dict, slots
+from spawnsafe._pickling import registry
 from spawnsafe._pickling.converter import Call
 from spawnsafe._project.functions import CODE_TYPES, layers_of
 from spawnsafe._project.modules import ATOMS, Project
@@ -22,11 +23,19 @@ from spawnsafe._upstream.torch_internals import storage_memory
 
 _MOST_LEAVES, _MOST_ITEMS, _MOST_DEPTH, _MOST_BYTES = 2000, 300, 7, 4096
 _MOST_COMPARED_ITEMS, _MOST_COMPARED_BYTES = 300_000, 1 << 25
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, collections.deque)
+_NO_DIGEST = -1  # `hash` never returns it
 
 
 def checksums(root: Any, thorough: bool = False) -> frozenset[int]:
     """Return a checksum for each simple value inside an object, with its path. A large object is only sampled."""
+    return _walk(root, thorough)[0]
+
+
+def _walk(root: Any, thorough: bool) -> tuple[frozenset[int], bool]:
+    """Return the checksums, and whether they are only those of a sample."""
     found: set[int] = set()
+    is_sample = False
     pending, seen = collections.deque([("", root, 0)]), set[int]()
     room = _MOST_COMPARED_BYTES
     while pending and len(found) < _MOST_LEAVES:
@@ -34,18 +43,28 @@ def checksums(root: Any, thorough: bool = False) -> frozenset[int]:
         with contextlib.suppress(Exception):
             leaves, inner = _contents(value)
             if thorough:
-                leaves += _further_contents(value, room)
+                leaves += (further := _further_contents(value, room))
                 room -= _compared_bytes(value)
+                is_sample |= room < 0 or (not further and _is_long(value))
             found.update(zlib.crc32(f"{path}:{leaf}".encode(errors="replace")) for leaf in leaves)
-            if inner and depth < _MOST_DEPTH and id(value) not in seen and len(pending) < _MOST_LEAVES:
-                seen.add(id(value))
-                pending.extend((f"{path}/{key}", each, depth + 1) for key, each in inner)
-    return frozenset(found)
+            if inner and id(value) not in seen:
+                if depth < _MOST_DEPTH and len(pending) < _MOST_LEAVES:
+                    seen.add(id(value))
+                    pending.extend((f"{path}/{key}", each, depth + 1) for key, each in inner)
+                else:
+                    is_sample = True
+    return frozenset(found), is_sample or bool(pending)
 
 
 def digest(value: Any) -> int:
     """Return one number by which a child can tell whether its import has made the parent's value."""
     return hash(checksums(value, thorough=True))
+
+
+def whole_digest(value: Any) -> int:
+    """Return the digest, or a number that no digest equals if a change could lie outside its sample."""
+    found, is_sample = _walk(value, thorough=True)
+    return _NO_DIGEST if is_sample else hash(found)
 
 
 def is_changed_in_place(value: Any, project: Project) -> bool:
@@ -79,7 +98,7 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
     if cls.__module__.startswith(("torch", "pathlib")) and definer(cls, "__hash__"):  # a dtype, a device or a path
         return [str(value)], []
     inner: list[tuple[object, Any]] = [*islice(instance_dict(value).items(), _MOST_ITEMS), *slots(value).items()]
-    for base in (dict, list, tuple, set, frozenset, collections.deque):
+    for base in _CONTAINERS:
         if issubclass(cls, base):
             size = base.__len__(value)
             if base is dict:
@@ -91,6 +110,13 @@ def _contents(value: Any) -> tuple[list[object], list[tuple[object, Any]]]:
                 inner += enumerate(islice(base.__iter__(value), _MOST_ITEMS))
             return [cls.__qualname__, max(size, _MOST_ITEMS)], inner
     return [cls.__qualname__], inner
+
+
+def _is_long(value: Any) -> bool:
+    if type(value) in (str, bytes):
+        return len(value) > _MOST_BYTES
+    bases = (base for base in _CONTAINERS if issubclass(type(value), base))
+    return any(base.__len__(value) > _MOST_ITEMS for base in bases) or (_is_array(value) and value.dtype.hasobject)
 
 
 def _is_array(value: Any) -> bool:
@@ -110,6 +136,8 @@ def _compared_bytes(value: Any) -> int:
 def _further_contents(value: Any, room: int) -> list[object]:
     """Return what a sample of the first items would miss: all of an array, of a tensor or of plain data."""
     cls = type(value)
+    if describe := registry.description(value):
+        return [describe(value)]
     if _is_tensor(value) and _compared_bytes(value):
         memory = storage_memory(value.untyped_storage()).cast("B")
         sample = memory if len(memory) <= room else memory[:: len(memory) // _MOST_BYTES | 1].tobytes()
@@ -117,6 +145,8 @@ def _further_contents(value: Any, room: int) -> list[object]:
     if _is_array(value) and not value.dtype.hasobject:
         compared = value if value.nbytes <= room else value.flat[:: value.size // _MOST_ITEMS + 1]
         return [xxhash.xxh3_64_intdigest(compared.tobytes())]
+    if cls in (str, bytes) and _MOST_BYTES < len(value) <= room:
+        return [xxhash.xxh3_64_intdigest(marshal.dumps(value, 2))]
     if cls in (list, tuple, dict) and _MOST_ITEMS < len(value) <= _MOST_COMPARED_ITEMS:
         items = [*value, *value.values()] if cls is dict else value
         return [xxhash.xxh3_64_intdigest(marshal.dumps(items, 2))] if ATOMS.issuperset(map(type, items)) else []

@@ -30,7 +30,7 @@ from spawnsafe._project.bytecode import conditional_names
 from spawnsafe._project.class_names import other_name
 from spawnsafe._project.functions import assigns_own_dict, layers_of, unwrap_descriptor
 from spawnsafe._project.modules import Project
-from spawnsafe._state import caches, fields, registrations
+from spawnsafe._state import caches, definitions, fields, registrations
 from spawnsafe._state.contents import DICTS, SEQUENCES, is_simple, modules_to_send, state_of_class, state_of_module
 from spawnsafe._state.fields import Kind
 from spawnsafe._state.libraries import Libraries, Patch
@@ -151,12 +151,25 @@ class Discovery:
                     place = Call(inspect.getattr_static, cls, name), "attribute", "dispatcher"
                     overloads = Call(fields.register_overloads, place, dict(value.dispatcher.registry))
                     self.plan.copies.append(Step(overloads, owner.path_of(name), value, bool(owner.is_read)))
-            members: Any = cls.__members__ if isinstance(cls, enum.EnumMeta) else {}
-            for name, member in members.items():
-                values = {key: each for key, each in vars(member).items() if key[-1] != "_"}
-                self._visit(Owner(Call(getattr, cls, name), None, "attribute", f"{owner.path}.{name}"), values)
+            if isinstance(cls, enum.EnumMeta):
+                self._add_members(cls, owner)
+            if owner.is_read:
+                self._add_hidden(definitions.in_local_bases(cls, self._project), owner.path)
+                if defaults := definitions.generated_defaults(cls):
+                    self.plan.last += _silent_steps([Call(fields.set_defaults, cls, "attribute", defaults)])
             names = [name for name in vars(cls) if name != "__slotnames__"]  # which the first pickling adds
             self.plan.last.append(Step(Call(fields.keep_only, cls, "attribute", names, True), owner.path))
+
+    def _add_members(self, cls: Any, owner: Owner) -> None:
+        for name, member in cls.__members__.items():
+            values = {key: each for key, each in vars(member).items() if key[-1] != "_"}
+            if owner.is_read and native_base(cls) is object and not callable(member._value_):  # else see `outline`
+                values["_value_"] = member._value_
+            self._visit(Owner(Call(getattr, cls, name), None, "attribute", f"{owner.path}.{name}"), values)
+        self.plan.last += _silent_steps([Call(python_internals.index_enum, cls)] if owner.is_read else [])
+
+    def _add_hidden(self, holders: Iterable[definitions.Holder], path: str) -> None:
+        self._pending += [(Owner(find, None, kind, path, is_read=True), values) for find, kind, values in holders]
 
     def _visit(self, owner: Owner, values: dict[Any, Any]) -> None:
         """List the steps for some of an owner's fields."""
@@ -192,8 +205,8 @@ class Discovery:
                 if self._project.owns(value):
                     self._add_class(value, value.__module__)
                     is_home = owner.scope and owner.scope[0].get("__name__") == value.__module__
-                    if is_home and value.__name__ == key and value in self._usage.code.classes:
-                        self._confirm_branch(owner, key, value)
+                    if is_home and value.__name__ == key and value in self._usage.code.classes and owner.source:
+                        self._confirm(owner, key, value)
                 elif found and value.__module__ == "types" and found[0] in self._project.modules:  # `make_dataclass`
                     self._add_class(value, found[0])
             elif owner.source is not None and not self._receiver.is_guarded(value):
@@ -227,11 +240,9 @@ class Discovery:
         namespace, prefix = owner.scope
         return not self._conditional.get(id(namespace), frozenset()).isdisjoint([*prefix.split("."), key])
 
-    def _confirm_branch(self, owner: Owner, key: Any, definition: Any) -> None:
-        if self._is_conditional(owner, key):
-            place, path = (owner.target, owner.kind, key), owner.path_of(key)
-            call = Call(fields.expect_definition, place, fields.outline(definition), path)
-            self.plan.simple.insert(0, Step(call, path))
+    def _confirm(self, owner: Owner, key: Any, definition: Any) -> None:
+        place, path = (owner.target, owner.kind, key), owner.path_of(key)
+        self.plan.simple.insert(0, Step(Call(fields.expect_definition, place, fields.outline(definition), path), path))
 
     def _is_defined_here(self, owner: Owner, key: str, function: Any) -> bool:
         if type(function) is not types.FunctionType or owner.scope is None or owner.source is None:
@@ -248,26 +259,24 @@ class Discovery:
         outer, described = layers[0], fields.describe_layers(step.value)
         place = (owner.target, owner.kind, key)
         is_function, is_own = type(outer) is types.FunctionType, self._project.owns(outer)
-        is_cache = type(outer) is python_internals.lru_cache_type()
         if id(outer) in self.plan.counterparts:
             return step
-        if is_cache and is_own and step.is_read:
-            if (filling := caches.filling(outer, place)) is not None:  # a result that can't travel is computed again
-                self.plan.last.append(Step(filling, step.path, silent=True))
-            elif outer.cache_info().currsize:
-                self.plan.not_inherited.append(NotInherited("cached-results", step.path, matters=False))
+        if step.is_read and self._project.owns(layers[-1]):  # a result that can't travel is computed again
+            self.plan.last += _silent_steps(caches.fillings(step.value, place))
         held = [] if is_function or self._project.owns(type(outer)) else instance_dict(outer).values()
         defined = next((each for each in (layers[-1], *held) if self._is_defined_here(owner, key, each)), None)
         if defined is not None and not (is_function and is_own) and (not is_function or _is_decorated(defined)):
             if self._is_fillable(type(outer)):
                 return None
-            if step.is_read and defined is layers[-1]:
-                self._confirm_branch(owner, key, defined)
-            if is_function and outer.__code__.co_filename == functools.__file__ and "registry" in vars(outer):
-                return step._replace(call=Call(fields.register_overloads, place, dict(outer.registry)))
+            if step.is_read and defined is layers[-1] and self._is_conditional(owner, key):
+                self._confirm(owner, key, defined)
             if defined.__defaults__ or defined.__kwdefaults__:
                 defaults = {key: (defined.__defaults__, defined.__kwdefaults__)}
                 self.plan.last.append(Step(Call(fields.set_defaults, *place[:2], defaults), step.path, silent=True))
+            if is_function and outer.__code__.co_filename == functools.__file__ and "registry" in vars(outer):
+                return step._replace(call=Call(fields.register_overloads, place, dict(outer.registry)))
+            if step.is_read:
+                self._add_hidden(definitions.behind_decorators(step.value, place, self._project), step.path)
             return step._replace(call=Call(fields.expect, place, described))  # a library's decorator made it
         if not is_function or self._receiver.is_guarded(outer):
             return None

@@ -270,7 +270,9 @@ def outline(definition: Any) -> object:
         return describe_layers(definition)[-1][:2]
     bases = [(base.__module__.replace("__mp_main__", "__main__"), base.__qualname__) for base in definition.__mro__]
     parts = (vars(definition).get(name, ()) for name in ("__slots__", "__dataclass_fields__"))
-    return bases, *map(sorted, parts), list(definition.__members__) if isinstance(definition, enum.EnumMeta) else []
+    members: Any = definition.__members__ if isinstance(definition, enum.EnumMeta) else {}
+    is_own_value = issubclass(definition, str | int)  # as a member of a `StrEnum` is
+    return bases, *map(sorted, parts), [(name, is_own_value and repr(each._value_)) for name, each in members.items()]
 
 
 def expect_definition(place: Place, expected: object, path: str) -> None:
@@ -278,7 +280,7 @@ def expect_definition(place: Place, expected: object, path: str) -> None:
     if outline(get(*place)) != expected:
         raise SystemExit(
             f"spawnsafe: a child's import does not define {path} as the parent's did, because what decides on it has "
-            "changed since. Leave that variable or sys.argv as it was, or give each definition a name of its own."
+            "changed since. Leave that setting as it was, or give each definition a name of its own."
         )
 
 

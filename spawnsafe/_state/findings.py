@@ -9,6 +9,8 @@ from spawnsafe._report import paths
 from spawnsafe._report.finding import Finding
 
 SWITCH = "inherit=True, or SPAWNSAFE_INHERIT=1"
+# The kind of state without which no child starts.
+REQUIRED = "registered-state"
 # The reason and the fix for each kind.
 KINDS = {
     "left-behind": ("The parent has set this, and a new process would not have it.", f"Launch with {SWITCH}."),
@@ -26,10 +28,13 @@ KINDS = {
     ),
     "provider-failed": (
         "The function that captures this state has raised, so the launch goes on without it.",
-        "Correct that function, or upgrade the package that registers it.",
+        "Upgrade spawnsafe, or the plug-in that registers it.",
+    ),
+    REQUIRED: (
+        "The program has registered this for its children, but capturing it has raised, or it can't travel.",
+        "Correct it so that it gives plain data, or make the setting in the child.",
     ),
     "own-lock": ("Each child has its own lock in this place.", ""),
-    "cached-results": ("Each child starts with an empty cache.", ""),
     "unread": (
         "It is large or can't travel, and no code that is sent names it, so it stays behind.",
         "Pass it in args, or keep it in the dataset.",

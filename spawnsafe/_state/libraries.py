@@ -6,6 +6,8 @@ them all, and later ones read only those that have changed.
 
 from __future__ import annotations
 
+import builtins
+import enum
 import functools
 import sys
 import threading
@@ -16,11 +18,12 @@ from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project import sources
-from spawnsafe._project.bytecode import attribute_uses
+from spawnsafe._project.bytecode import assigned_through_globals
 from spawnsafe._project.functions import CODE_TYPES, layers_of
 from spawnsafe._project.modules import ATOMS, Project, is_dunder
 from spawnsafe._upstream import python_internals
 
+_CONSTANT = frozenset({*ATOMS, *CODE_TYPES, types.BuiltinFunctionType})
 _NEVER_STATE = frozenset(
     {*ATOMS, tuple, frozenset, types.BuiltinFunctionType, types.ModuleType, types.GetSetDescriptorType}
 )
@@ -81,7 +84,7 @@ class Libraries:
                 for name in scope.patched
                 if project.libraries.get(scope.module) is scope.globals
             ]
-        return list({patch[:3]: patch for patch in [*found, *_assigned_by_script(project)]}.values())
+        return list({patch[:3]: patch for patch in [*found, *_assigned_by_name(project)]}.values())
 
     def names_of(self, value: object) -> list[tuple[str, str]]:
         """Return the module and name of each library global that holds this object."""
@@ -108,27 +111,27 @@ class Libraries:
             elif is_class:
                 if owner is None and _can_be_patched(value, module):
                     self._add(_Scope(module, value, home, python_internals.viewed_mapping(vars(value))))
-            elif owner is None and not is_code and not is_dunder(name):
+            elif owner is None and not is_code and not is_dunder(name) and module != "builtins":
                 self._globals.setdefault(id(value), {})[module, name] = None
                 self.types.add(cls)
 
 
-def _assigned_by_script(project: Project) -> Iterator[Patch]:
-    """Yield the libraries' public globals and class attributes that the script assigns by name, as in `np.int = int`.
+def _assigned_by_name(project: Project) -> Iterator[Patch]:
+    """Yield the libraries' public globals and class attributes that the project assigns by name, as in `np.int = int`.
 
-    Only constants and code are taken, whoever wrote it. Other values may belong to this process.
+    Only constants and code are taken, whoever wrote it, and new builtins. Other values may belong to this process.
     """
-    script = project.modules.get("__main__", {})
-    for first, *parts, name in sorted(attribute_uses(code).assigned) if (code := sources.code_of(script)) else ():
-        found = script.get(first, sys.modules.get(first))
-        for part in parts:
-            found = namespace_of(found).get(part)
-        owner = found if issubclass(type(found), type) else None
-        namespace = vars(owner) if owner else namespace_of(found)
-        module, cls = namespace.get("__module__" if owner else "__name__", ""), type(namespace.get(name))
-        is_public = name in namespace and (name[0] != "_" or is_dunder(name)) and module in project.libraries
-        if is_public and (cls in (*ATOMS, *CODE_TYPES, types.BuiltinFunctionType) or issubclass(cls, type)):
-            yield Patch(module, owner, name, namespace[name])
+    for own in project.modules.values():
+        for first, *parts, name in sorted(assigned_through_globals(code)) if (code := sources.code_of(own)) else ():
+            found = own.get(first, sys.modules.get(first))
+            for part in parts:
+                found = namespace_of(found).get(part)
+            owner = found if issubclass(type(found), type) else None
+            namespace = vars(owner) if owner else namespace_of(found)
+            module, cls = namespace.get("__module__" if owner else "__name__", ""), type(namespace.get(name))
+            is_public = name in namespace and (name[0] != "_" or is_dunder(name)) and module in project.libraries
+            if is_public and (cls in _CONSTANT or issubclass(cls, type | enum.Enum) or found is builtins):
+                yield Patch(module, owner, name, namespace[name])
 
 
 @functools.cache

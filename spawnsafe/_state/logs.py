@@ -65,7 +65,7 @@ def capture(per_process: Container[int]) -> Parts:
         for index, handler in enumerate(filter(_is_worth_sending, logger.handlers)):
             description = _describe_handler(handler)
             if id(handler) not in made:
-                made[id(handler)] = handler if id(handler) in per_process else _copy_of(handler)
+                made[id(handler)] = handler if id(handler) in per_process else copy_of_handler(handler)
                 if id(handler) not in per_process and _is_only_stock_stream(handler, logger):
                     # The program may hold it too, in order to remove it or set its level.
                     parts.counterparts[id(handler)] = handler, Call(_find_handler, name, type(handler), description)
@@ -129,7 +129,7 @@ def path_of_stream(stream: Any) -> str | None:
     return os.path.abspath(name) if isinstance(name, str) and os.path.isfile(name) else None
 
 
-def _copy_of(handler: logging.Handler) -> Any:
+def copy_of_handler(handler: logging.Handler) -> Any:
     """Return what loads as a copy of a handler. The copy appends to its file, whatever the original's mode."""
     if pickles_itself(type(handler)):
         return handler
@@ -138,7 +138,7 @@ def _copy_of(handler: logging.Handler) -> Any:
     if type(state.get("buffer")) is list:
         state["buffer"] = []  # these records are the parent's to write
     if isinstance(state.get("target"), logging.Handler):
-        state["target"] = _copy_of(state["target"])
+        state["target"] = copy_of_handler(state["target"])
     path, stream = file_of(handler), state.get("stream")
     if isinstance(handler, logging.FileHandler):
         state.update(stream=None, mode="a", _builtin_open=open)

@@ -9,14 +9,17 @@ from typing import Any
 
 from spawnsafe import _rebuild
 from spawnsafe._base.options import Inherit, pass_on
+from spawnsafe._pickling import identities
 from spawnsafe._pickling.converter import Call
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer
 from spawnsafe._platform import signal_handlers
 from spawnsafe._project import sources
+from spawnsafe._project.bytecode import strings_compared_by_identity
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import is_registered_by_value
 from spawnsafe._project.reimport.libraries import replacements
 from spawnsafe._state import distributed, fork_hooks, logs, providers, random_streams, settings, streams
+from spawnsafe._state.findings import REQUIRED
 from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._state.plan import Captured, Step
 from spawnsafe._state.usage import Usage
@@ -65,7 +68,7 @@ class ParentState:
         logging = providers.Provider(lambda: logs.capture(captured.counterparts), _rebuild.ignore, "logging")
         self._capture("logging", logging)
         usage.code.add(captured.settings, captured.providers)
-        usage.complete()
+        self._complete_usage()
         last = settings.capture_modes(start.for_ranks)
         last |= {name: Call(restore) for name, restore in random_streams.capture(start.for_ranks).items()}
         last |= {f"signal {number}": Call(signal_handlers.install, {number: each}) for number, each in handlers.items()}
@@ -73,7 +76,9 @@ class ParentState:
         if start.for_ranks:
             last["logging.basicConfig"] = Call(logs.replace_handlers_on_basic_config)
         captured.last += _steps(last)
-        captured.last += [Step(Call(fork_hooks.add, hook), "<a hook for a fork>", hook.function) for hook in hooks]
+        for hook in hooks:  # only the parent would have run one that is for the parent
+            step = Step(Call(fork_hooks.add, hook), "<a hook for a fork>", hook.function, loss=REQUIRED)
+            captured.last.append(step._replace(silent=hook.when == "after_in_parent"))
 
     def before_import(self, is_trial: bool) -> Callable[[], Any]:
         for stream, path in () if is_trial else self._log_files:
@@ -90,7 +95,7 @@ class ParentState:
         code = self._captured.usage.code
         before = len(code.reads), self._captured.usage.modules()
         code.add_sent_code(self._code_of_root)
-        self._captured.usage.complete()
+        self._complete_usage()
         return before != (len(code.reads), self._captured.usage.modules())
 
     def edited_files(self) -> list[str]:
@@ -99,19 +104,27 @@ class ParentState:
         imported = (name for name in self._edited if name in self._captured.usage.modules())
         return [modules[name]["__file__"] for name in imported if not is_registered_by_value(name)]
 
+    def _complete_usage(self) -> None:
+        (usage := self._captured.usage).complete()
+        for function in usage.code.functions:
+            identities.register_literals(strings_compared_by_identity(function.__code__))
+
     def _capture(self, name: str, provider: providers.Provider) -> None:
-        captured = self._captured
+        captured, loss = self._captured, "not-inherited" if provider.package else REQUIRED
         try:
             state = provider.capture()
         except Exception as error:
-            captured.failed_providers.append(NotInherited("provider-failed", name, type(error)))
+            kind = REQUIRED if loss == REQUIRED else "provider-failed"
+            captured.failed_providers.append(NotInherited(kind, name, type(error)))
             return
         if isinstance(state, providers.Parts):
             captured.providers += [Step(call, f"{name}: {key}") for key, call in state.items()]
             captured.counterparts.update(state.counterparts)
             self._log_files += state.log_files
         else:
-            captured.providers.append(Step(Call(provider.restore, state), name))
+            captured.providers.append(
+                Step(Call(providers.restore_or_exit, name, provider.restore, state), name, loss=loss)
+            )
         if not provider.package:  # for the child's own children
             register = Call(providers.register_state, name, provider.capture, provider.restore)
             captured.providers.append(Step(register, name, silent=True))

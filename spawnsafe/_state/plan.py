@@ -27,6 +27,8 @@ class Step(NamedTuple):
     silent: bool = False
     # Where the value goes, unless the step fills a container.
     place: fields.Place | None = None
+    # The kind of finding if it can't be written.
+    loss: str = "not-inherited"
 
 
 @dataclass

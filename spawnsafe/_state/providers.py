@@ -52,6 +52,14 @@ def register_parts(package: str, capture: Callable[[], Parts]) -> None:
     _providers.setdefault(package, Provider(capture, _rebuild.ignore, package))
 
 
+def restore_or_exit(name: str, restore: Callable[[Any], object], state: Any) -> None:
+    """End the child if a provider fails. An Exception would only be warned of, and its text may hold a value."""
+    try:
+        restore(state)
+    except Exception as error:
+        raise SystemExit(f"spawnsafe: restoring the state {name!r} has raised {type(error).__name__}") from None
+
+
 def active() -> dict[str, Provider]:
     """Return the providers of the libraries that have been imported, and then the user's."""
     for package in sorted(plugins.supported_packages() & sys.modules.keys()):

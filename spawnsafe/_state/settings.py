@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from spawnsafe._pickling.converter import Call
 from spawnsafe._project.modules import when_imported
+from spawnsafe._project.origin import is_project
 from spawnsafe._upstream import settings_internals
 
 # This release may lack a setting, and the older TF32 getters raise once the newer setters have been used.
@@ -90,6 +91,10 @@ def _own_collate_functions() -> dict[Any, Any]:
     return {cls: each for cls, each in entries if not str(getattr(each, "__module__", "")).startswith("torch.")}
 
 
+def _own_pytree_nodes() -> dict[type, Any]:
+    return {cls: each for cls, each in settings_internals.pytree_nodes().items() if is_project(str(cls.__module__))}
+
+
 def _skip_hook_keys(taken: int) -> None:
     _find(_HANDLE).next_id = max(taken, _find(_HANDLE).next_id)
 
@@ -144,6 +149,7 @@ _SETTINGS = {
     "default_collate_fn_map": _Setting(
         _own_collate_functions, lambda own: settings_internals.collate_map().update(own)
     ),
+    "register_pytree_node": _Setting(_own_pytree_nodes, settings_internals.add_pytree_nodes),
     "torch.set_printoptions": _Setting(
         settings_internals.print_options, lambda options: _find("set_printoptions")(**options)
     ),

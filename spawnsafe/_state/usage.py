@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dis
-import functools
-import inspect
 import types
 from collections.abc import Iterable
 from typing import Any
 
-from spawnsafe._project import sources
+from spawnsafe._project import main_script, sources
+from spawnsafe._project.bytecode import has_effects, top_of
 from spawnsafe._project.functions import functions_of_module
 from spawnsafe._project.main_script import Script
 from spawnsafe._project.modules import Project
 from spawnsafe._project.reachable import ReachableCode
+from spawnsafe._project.top_imports import imported_with
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream.python_internals import global_uses
 
@@ -28,7 +27,9 @@ class Usage:
     def __init__(self, project: Project, script: Script | None, roots: Iterable[Any], runs_anything: bool) -> None:
         self._project, self._script, self._runs_anything = project, script, runs_anything
         self.code = ReachableCode(project.packages)
-        self._on_import = ReachableCode(project.packages)  # from the tops of the modules that the script imports late
+        # The modules that importing the script does not import, and the search from their tops.
+        self.late_modules: list[str] = []
+        self.on_import = ReachableCode(project.packages)
         self.code.add(*roots)
         # What any function of the script loads as a global.
         main = project.modules.get("__main__", {}) if runs_anything and script else {}
@@ -40,13 +41,15 @@ class Usage:
         self.code.add_all_that_may_be_used()
         # A module that this process has never imported has no functions to search.
         self._runs_anything = self._runs_anything or self.code.imports_unloaded_module()
-        if not self._runs_anything:
-            early = self._imported_with(self._script.imported_names if self._script else (), set()) or set()
-            for name in self.modules() - early - {"__main__"}:
-                if code := sources.code_of(namespace := self._project.modules[name]):
-                    top, loaded = _top_of(code)
-                    called = filter(callable, map(namespace.get, loaded))
-                    self._on_import.add(types.FunctionType(top, namespace), *called)
+        script = self._script or main_script.current()
+        late = self.modules() - (imported_with(script, self._project) if script else {"__main__"})
+        for name in late if script or not self._runs_anything else ():
+            if code := sources.code_of(namespace := self._project.modules[name]):
+                top, loaded = top_of(code)
+                called = filter(callable, map(namespace.get, loaded))
+                self.on_import.add(types.FunctionType(top, namespace), *called)
+        # Nothing tells when a notebook has imported a module.
+        self.late_modules = [name for name in self._project.modules if name in late and script]
 
     def is_read(self, namespace: dict[str, Any], name: str) -> bool:
         """Whether code that is sent, or code that it calls, reads a global."""
@@ -54,7 +57,7 @@ class Usage:
 
     def is_wanted(self, namespace: dict[str, Any], name: str, is_bound_by_import: bool) -> bool:
         """Whether a global must be sent, however large it is."""
-        is_read = self.is_read(namespace, name) or (id(namespace), name) in self._on_import.reads
+        is_read = self.is_read(namespace, name) or (id(namespace), name) in self.on_import.reads
         if is_read or (self._runs_anything and is_bound_by_import):
             return True
         return not is_bound_by_import and not self._loaded.isdisjoint((name, "globals", "eval", "exec"))
@@ -63,8 +66,12 @@ class Usage:
         """Return the modules that a child is to import: those that it uses, and those that it would import anyway."""
         everything = set(self._project.modules)
         words = {*(self._script.imported_names if self._script else ()), *self.code.mentioned}
-        found = None if self._runs_anything else self._imported_with(words, self.code.modules & everything)
-        return found or everything
+        if self._runs_anything:
+            return everything
+        # A module's top may register something in a library.
+        codes = ((name, sources.code_of(namespace)) for name, namespace in self._project.modules.items())
+        used = self.code.modules & everything | {name for name, code in codes if code and has_effects(code)}
+        return self._imported_with(words, used) or everything
 
     def _imported_with(self, names: Iterable[str], used: set[str]) -> set[str] | None:
         """Return the modules that these names and these modules lead to, or None if that may be any."""
@@ -79,16 +86,3 @@ class Usage:
                 return found
             found |= new
         return None
-
-
-@functools.lru_cache(maxsize=4096)
-def _top_of(code: types.CodeType) -> tuple[types.CodeType, list[str]]:
-    """Return a module's code without the functions that it defines, and the names that its top loads."""
-    return _without_functions(code), [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"]
-
-
-def _without_functions(code: Any) -> Any:
-    if type(code) is not types.CodeType:
-        return code
-    is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_name.startswith("<")
-    return None if is_function else code.replace(co_consts=tuple(map(_without_functions, code.co_consts)))

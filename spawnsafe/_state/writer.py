@@ -1,6 +1,6 @@
 """Writes the parent's state into a payload, as optional steps around the root. Loading them sets it in the child.
 
-The order is: counterparts, imports, settings, the project's fields, providers, the root, the globals that
+The order is: late imports, counterparts, imports, settings, the project's fields, providers, the root, the globals that
 no code reads, and the random streams. One pickler writes them all, so a global that is an argument too stays one.
 What comes after the root may change from epoch to epoch without costing a new template.
 """
@@ -11,49 +11,28 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import io
 import pickle
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from spawnsafe import _rebuild
-from spawnsafe._base.inspection import has_user_hooks, is_storage, namespace_of
-from spawnsafe._pickling.converter import Call, Reduction, Unsendable
+from spawnsafe._base.inspection import is_storage, namespace_of
+from spawnsafe._pickling import registry
+from spawnsafe._pickling.converter import Call, Unsendable
 from spawnsafe._pickling.pack import NotInherited, Packer, Writer, can_overflow_stack
 from spawnsafe._pickling.reducers import inferred
 from spawnsafe._project.functions import CODE_TYPES, unwrap_descriptor
+from spawnsafe._project.later_changes import is_changed_later
 from spawnsafe._report.placeholder import Placeholder
-from spawnsafe._state import fields, findings
-from spawnsafe._state.checksums import digest, is_changed_in_place
+from spawnsafe._state import fields, findings, import_inputs
+from spawnsafe._state.checksums import digest, is_changed_in_place, whole_digest
 from spawnsafe._state.contents import is_simple, state_by_path
 from spawnsafe._state.conversions import StateConversions
 from spawnsafe._state.discovery import Discovery
 from spawnsafe._state.plan import Captured, Step
+from spawnsafe._state.small_pickles import LIMIT, LimitedStream, TooLarge, plain_pickle
 from spawnsafe._upstream.python_internals import global_uses
-
-# A global that no known code reads is sent only up to this many bytes.
-_UNREAD_LIMIT = 1 << 18
-
-
-class _TooLarge(Exception):
-    pass
-
-
-class _LimitedStream(io.BytesIO):
-    limit = _UNREAD_LIMIT
-
-    def write(self, data: Any) -> int:
-        if self.tell() + len(data) > self.limit:
-            raise _TooLarge
-        return super().write(data)
-
-
-class _PlainPickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Reduction:
-        if has_user_hooks(type(obj)):  # a hook may have side effects
-            raise Unsendable("live-only")
-        return NotImplemented
 
 
 class StateWriter:
@@ -96,6 +75,8 @@ class StateWriter:
         """Write all that comes before the root. Return the containers and instances that stay incomplete."""
         state, plan, receiver = self._state, self._plan, self._packer.receiver
         self._payload.not_inherited += [*plan.not_inherited, *state.failed_providers]
+        if late_imports := import_inputs.step(state.project, state.usage, receiver):
+            self._writer.try_write(late_imports, "")
         if not self._writer.try_write([find for _, find in plan.counterparts.values()], ""):
             raise AssertionError("the calls that find counterparts hold only names and code")
         self._writer.pickler.alias(plan.counterparts.values())
@@ -122,7 +103,7 @@ class StateWriter:
                 del self._conversions.finalized[finalized:]
                 if not step.silent:
                     subject = None if step.value is None else type(step.value)
-                    self._payload.not_inherited.append(NotInherited("not-inherited", step.path, subject, matters))
+                    self._payload.not_inherited.append(NotInherited(step.loss, step.path, subject, matters))
             elif len(notes) > noted:
                 # Every log handler has a stream, which is no news. The name saves a search for the path.
                 kept = [note for note in notes[noted:] if matters and note.kind != "standard-stream"]
@@ -165,16 +146,17 @@ class StateWriter:
                 continue
             if id(value) in self._plan.counterparts:
                 yield path, (fields.put_result, _rebuild.last, value)
-            elif (data := _plain_pickle(value)) is not None:
+            elif (data := plain_pickle(value)) is not None:
                 yield path, (fields.put_result, pickle.loads, data)
             else:
-                expected = digest(value) if self._is_data(value) or type(value) in CODE_TYPES else None
+                expected = whole_digest(value) if self._is_data(value) or type(value) in CODE_TYPES else None
                 stand_in = _placeholder(NotInherited("unread", f"{module}.{path}", type(value)))
                 yield path, (fields.keep_or_replace, type(value).__qualname__, expected, True, stand_in)
 
     def _is_data(self, value: Any) -> bool:
         """Whether to compare a value with the child's. A library's handle differs in each process."""
-        return is_changed_in_place(value, self._state.project) or inspect.isgenerator(value)
+        is_described = registry.description(value) is not None
+        return is_changed_in_place(value, self._state.project) or inspect.isgenerator(value) or is_described
 
     def _write_stand_in(self, step: Step, kind: str) -> None:
         """Keep a child from using its import's value in place of one that is not sent, unless the two are alike."""
@@ -193,18 +175,26 @@ class StateWriter:
             if not step.is_read:
                 return
             call = Call(fields.put, *step.place, stand_in)
-        elif step.place[2] in self._assigned_names and kind != "unread":
+        elif kind != "unread" and (step.place[2] in self._assigned_names or self._is_changed_unseen(step.place, value)):
             call = Call(fields.put, *step.place, stand_in)
         else:
-            expected = digest(value) if kind == "unread" or self._is_data(value) else None
+            expected = whole_digest(value) if kind == "unread" else digest(value) if self._is_data(value) else None
             call = Call(fields.keep_or_replace, step.place, type(value).__qualname__, expected, step.is_read, stand_in)
         self._writer.try_write(call, "")
 
     @functools.cached_property
     def _assigned_names(self) -> set[str]:
         """The names whose values may not be those that the child's own code would give them."""
-        reached = {function.__code__.co_name for function in self._state.usage.code.functions}
-        return self._state.project.assigned_names(except_by=reached)
+        patched = {patch.name for patch in self._state.patches}  # if the child's import has patched it too, that stands
+        return self._state.project.assigned_names(except_by=self._reached_names) - patched
+
+    @functools.cached_property
+    def _reached_names(self) -> set[str]:
+        return {function.__code__.co_name for function in self._state.usage.code.functions}
+
+    def _is_changed_unseen(self, place: fields.Place, value: Any) -> bool:
+        """Whether code that the child does not run changes an object which can't be compared."""
+        return not self._is_data(value) and is_changed_later(place[2], self._state.project, self._reached_names)
 
     def _is_made_on_first_use(self, place: fields.Place) -> bool:
         """Whether only code that the child runs assigns a global, so that the child can make its own."""
@@ -228,20 +218,20 @@ class StateWriter:
         others: list[Step] = []
         writer = None
         for step in steps:
-            is_small = is_simple(step.value) and sys.getsizeof(step.value) < _UNREAD_LIMIT
+            is_small = is_simple(step.value) and sys.getsizeof(step.value) < LIMIT
             if is_small or id(step.value) in self._plan.counterparts:
                 small.append(step)
                 continue
             if writer is None:
-                writer = Writer(self._packer.new_payload(stream := _LimitedStream()), trace=can_overflow_stack())
+                writer = Writer(self._packer.new_payload(stream := LimitedStream()), trace=can_overflow_stack())
                 writer.payload.converter.speculating = True
                 writer.payload.converter.imported_anyway = self._converter.imported_anyway
-            stream.limit, attached, fits = stream.tell() + _UNREAD_LIMIT, len(writer.payload.attachments), False
-            with contextlib.suppress(_TooLarge, RecursionError):
+            stream.limit, attached, fits = stream.tell() + LIMIT, len(writer.payload.attachments), False
+            with contextlib.suppress(TooLarge, RecursionError):
                 fits = writer.try_write([step.value], "")
-                fits = fits and sum(map(_size, writer.payload.attachments[attached:])) < _UNREAD_LIMIT
+                fits = fits and sum(map(_size, writer.payload.attachments[attached:])) < LIMIT
             (small if fits else others).append(step)
-            if not fits and stream.tell() > stream.limit - _UNREAD_LIMIT:
+            if not fits and stream.tell() > stream.limit - LIMIT:
                 writer = None  # or a later step would get this one's objects for free
         return small, others
 
@@ -254,14 +244,6 @@ def _is_code_named(value: Any, name: str) -> bool:
     """Whether a value is a function or class of this name, which a definition or an import has then bound."""
     code = unwrap_descriptor(value)
     return (issubclass(type(code), type) or type(code) in CODE_TYPES) and getattr(code, "__name__", None) == name
-
-
-def _plain_pickle(value: Any) -> bytes | None:
-    """Return a value's pickle, if that is small and takes no conversion and no hook."""
-    with contextlib.suppress(Exception):
-        _PlainPickler(stream := _LimitedStream()).dump(value)
-        return stream.getvalue()
-    return None
 
 
 def _script_global(step: Step) -> str | None:

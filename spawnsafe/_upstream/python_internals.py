@@ -85,6 +85,14 @@ def force_attribute(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
 
 
+def index_enum(cls: Any) -> None:
+    """Let an enum find its members by the values that they have now."""
+    cls._value2member_map_.clear()
+    for member in cls.__members__.values():
+        with contextlib.suppress(TypeError):  # the enum searches for a value that has no hash
+            cls._value2member_map_.setdefault(member._value_, member)
+
+
 def weak_method_callback(reference: Any) -> Any:
     """Return the callback that a WeakMethod was given, which it keeps inside one of its own."""
     return closure_cells(reference.__callback__)["callback"].cell_contents

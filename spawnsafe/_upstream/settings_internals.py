@@ -26,6 +26,17 @@ def collate_map() -> dict[Any, Any]:
     return torch.utils.data._utils.collate.default_collate_fn_map
 
 
+def pytree_nodes() -> dict[type, tuple[Any, Any, Any]]:
+    """Return the functions that flatten, rebuild and flatten with keys each class that is a node of a pytree."""
+    return {cls: tuple(node[1:4]) for cls, node in list(torch.utils._pytree.SUPPORTED_NODES.items())}
+
+
+def add_pytree_nodes(nodes: dict[type, tuple[Any, Any, Any]]) -> None:
+    for cls, (flatten, unflatten, with_keys) in nodes.items():
+        if cls not in torch.utils._pytree.SUPPORTED_NODES:
+            torch.utils._pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=with_keys)
+
+
 def global_hooks() -> dict[tuple[str, str], dict[int, Any]]:
     """Return the tables of hooks for all modules and all optimizers that are in use, by their modules and names."""
     return {

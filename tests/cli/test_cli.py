@@ -182,10 +182,10 @@ def test_check_stops_a_program_that_would_carry_on_and_all_that_it_started(progr
 
 
 SAVED = """\
-import torch.multiprocessing
+import os, torch.multiprocessing
 
 GREETING = "café"
-print(__name__, flush=True)
+os.write(1, f"{{__name__}}\\n".encode())  # a repeated import's `print` is discarded
 
 
 def main():

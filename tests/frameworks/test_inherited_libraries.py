@@ -220,3 +220,34 @@ def test_large_globals_that_only_a_resolver_or_a_query_reads(programs):
             loader = DataLoader(dataset, num_workers=1, collate_fn=read, multiprocessing_context=context)
             assert list(loader) == [(4, 1)]
     """)
+
+
+def test_settings_and_what_pickles_drop_arrive_as_under_fork(programs):
+    programs.script("""
+        import os, matplotlib, pandas, pydantic, spawnsafe, tokenizers
+        from PIL import Image, ImageFont
+        from torch.utils.data import DataLoader
+
+        class Settings(pydantic.BaseModel):
+            process: int = os.getpid()
+
+        def read(_):
+            options = pandas.get_option("display.max_rows"), matplotlib.rcParams["figure.dpi"], Settings().process
+            objects = image.convert("RGBA").getpixel((0, 0)), font.getbbox("a"), tokenizer.encode("[A]").ids
+            return repr((options, objects))
+
+        if __name__ == "__main__":
+            pandas.set_option("display.max_rows", 7)
+            matplotlib.rcParams["figure.dpi"] = 37
+            image, font = Image.new("P", (1, 1)), ImageFont.load_default(14)
+            image.putpalette([1, 2, 3, 4], "RGBA")
+            tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+            tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+            tokenizer.add_special_tokens(["[A]"])
+            tokenizer.encode_special_tokens = True
+            forked, ours = (
+                list(DataLoader(range(1), num_workers=1, collate_fn=read, multiprocessing_context=context))
+                for context in ("fork", spawnsafe.get_context())
+            )
+            assert ours == forked, (ours, forked)
+    """)

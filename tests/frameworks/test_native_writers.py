@@ -5,7 +5,8 @@ import textwrap
 import pytest
 
 SCRIPT = """
-    import pathlib, sys, h5py, cv2, faiss, numpy, pandas, rasterio, safetensors.numpy, soundfile, spawnsafe
+    import decimal, pathlib, sys, h5py, cv2, faiss, numpy, pandas, rasterio, safetensors.numpy, soundfile, spawnsafe
+    import pyarrow.csv, tokenizers, torch
     from loguru import logger
     from torch.utils.data import DataLoader
 
@@ -20,6 +21,11 @@ SCRIPT = """
         safetensors.numpy.save_file({"x": (image := numpy.full((1, 1), value, "u1"))}, "other.safetensors")
         cv2.imwrite("other.png", image)
         faiss.write_index(faiss.IndexFlatL2(value), "other.faiss")
+        faiss.write_index_binary(faiss.IndexBinaryFlat(8 * value), "other.bits")
+        pyarrow.csv.write_csv(pyarrow.table({"x": [value]}), "other.csv")
+        tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": value}, "a")).save("other.json")
+        torch.export.save(torch.export.export(torch.nn.Identity(), (torch.ones(value),)), "other.pt2")
+        cv2.VideoWriter("other.avi", cv2.VideoWriter_fourcc(*"MJPG"), value, (8, 8)).release()
         soundfile.write("other.wav", [0.0] * value, 8000)
         with rasterio.open("other.tif", "w", "GTiff", 1, 1, 1, dtype="uint8") as file:
             file.write(image, 1)
@@ -34,13 +40,13 @@ SCRIPT = """
 
     write(1)
     logger.add("train.log", format="{message}")
-    pandas.set_option("display.max_rows", 7)
+    decimal.getcontext().prec = 7  # not part of the state, so it tells that the children import the script
     if sys.argv[1] == "kept":
         KEPT = h5py.File("results.h5", "w")
         KEPT["best"] = 1
 
     def in_child(_):
-        return read(_), pandas.get_option("display.max_rows")
+        return read(_), decimal.getcontext().prec
 
     if __name__ == "__main__":
         write(2)
@@ -53,12 +59,12 @@ SCRIPT = """
         loader = DataLoader(range(1), num_workers=1, collate_fn=in_child, multiprocessing_context=context)
         seen = [*loader, *spawnsafe.run(lambda rank: in_child(rank))]
         assert [files for files, _ in seen] == [read(0)] * 2 == [(2, 2, 2)] * 2
-        assert others() == before and len(before) == 7
+        assert others() == before and len(before) == 12
         assert open("train.log").read().split() == ["start", "read", "read", "read"]
         if sys.argv[1] == "kept":
             assert list(h5py.File("results.h5")) == ["best", "last"]
         else:
-            assert [rows for _, rows in seen] == [7, 7]
+            assert [digits for _, digits in seen] == [7, 7]
 """
 
 

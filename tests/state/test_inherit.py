@@ -73,19 +73,22 @@ def test_a_global_that_cannot_travel_is_named_and_an_argument_is_still_refused(m
         inheriting(print, CONFIG)
 
 
-def test_a_provider_that_fails_is_named_and_the_others_are_restored():
+def test_no_rank_runs_without_the_state_that_was_registered(capfd):
     def fail(*_):
         raise KeyError(SECRET)
 
-    spawnsafe.register_state("first", fail, print)
-    spawnsafe.register_state("second", lambda: 1, fail)
-    spawnsafe.register_state("third", lambda: (n for n in ()), print)
     spawnsafe.register_state("level", os.getpid, lambda pid: LEVELS.append(pid))
-    with pytest.warns(spawnsafe.SpawnSafeWarning) as caught:
-        assert inheriting(lambda rank: LEVELS) == [[os.getpid()]]
-    (warning,) = caught
-    assert {each.path for each in warning.message.report.warnings} == {"first", "second", "third"}
-    assert SECRET not in str(warning.message)
+    assert inheriting(lambda rank: LEVELS) == [[os.getpid()]]
+    spawnsafe.register_state("restored", lambda: 1, fail)
+    with pytest.raises(spawnsafe.PreflightError):
+        inheriting(print)
+    assert "'restored' has raised KeyError" in (printed := capfd.readouterr().err) and SECRET not in printed
+    spawnsafe.register_state("captured", fail, print)
+    spawnsafe.register_state("sent", lambda: (n for n in ()), print)
+    with pytest.raises(spawnsafe.PreflightError) as refused:
+        inheriting(print)
+    assert {each.path for each in refused.value.report.culprits} == {"captured", "sent"}
+    assert SECRET not in str(refused.value)
     with pytest.raises(TypeError, match="a name and two functions"):
         spawnsafe.register_state("level", 1, print)
 

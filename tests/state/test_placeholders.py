@@ -1,4 +1,4 @@
-"""A child that uses what could not be sent fails, even if its code swallows the error."""
+"""A child never goes on with what could not be sent: not if it swallows the error, nor with its import's own."""
 
 import gc
 import threading
@@ -59,3 +59,49 @@ def test_a_process():
 def test_a_rank():
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="LABELS"):
         spawnsafe.run(skipping_errors, inherit=True, warm=True)
+
+
+def test_a_handle_that_differs_from_the_imports_is_not_taken_for_it(programs):
+    programs.script("""
+        import hashlib, os, sqlite3, spawnsafe
+
+        FILLED, UNTOUCHED = sqlite3.connect(":memory:"), sqlite3.connect(":memory:")
+        SAME_FILE, OTHER_FILE = sqlite3.connect("labels.db"), sqlite3.connect(os.environ.get("SPLIT", "train.db"))
+        SALTED, SALTED_BY_A_HELPER, SALTED_ON_IMPORT, ONLY_READ = (hashlib.md5() for _ in range(4))
+
+        def set_up():
+            SALTED_ON_IMPORT.update(b"salt")
+
+        def salt():
+            SALTED_BY_A_HELPER.update(b"salt")
+
+        set_up()
+
+        def are_placeholders(rank):
+            stale = FILLED, OTHER_FILE, SALTED, SALTED_BY_A_HELPER
+            right = UNTOUCHED, SAME_FILE, SALTED_ON_IMPORT, ONLY_READ
+            return [{repr(each).startswith("<placeholder") for each in group} for group in (stale, right)]
+
+        if __name__ == "__main__":
+            for connection in (FILLED, SAME_FILE):
+                connection.execute("create table labels as select 1")
+            os.environ["SPLIT"] = "test.db"
+            SALTED.update(ONLY_READ.digest())
+            salt()
+            assert spawnsafe.run(are_placeholders, inherit=True) == [[{True}, {False}]]
+    """)
+
+
+def test_a_class_that_the_import_makes_differently_ends_the_start(programs):
+    script = """
+        import os, spawnsafe
+
+        class Labels(dict if os.environ.get("NAMED") else list):
+            pass
+
+        if __name__ == "__main__":
+            os.environ["NAMED"] = "1"
+            spawnsafe.spawn(lambda rank: print("entered", Labels()), fork="never")
+    """
+    outcome = programs.python(programs.write("main.py", script))
+    assert outcome.code and not outcome.out and "does not define __main__.Labels as the parent's did" in outcome.err

@@ -2,7 +2,7 @@
 
 import torch
 
-from spawnsafe._state.checksums import digest
+from spawnsafe._state.checksums import digest, whole_digest
 
 LATE = """
     import threading, torch
@@ -58,3 +58,10 @@ def test_a_change_deep_in_a_tensor_changes_its_digest():
     before = digest(table)
     table.data[-1, -1] = 5
     assert digest(table) != before == digest(torch.zeros(1000, 100))
+
+
+def test_a_sample_never_counts_as_alike():
+    for whole in (list(range(5000)), {"text": "x" * 100_000}, torch.nn.Linear(100, 100)):
+        assert whole_digest(whole) == digest(whole)
+    for sampled in ([{"label": n} for n in range(5000)], torch.zeros(1 << 24), set(range(5000)), [[[[[[[[[1]]]]]]]]]):
+        assert whole_digest(sampled) != digest(sampled)

@@ -1,6 +1,7 @@
 """What `python_internals` takes byte code, closures, the collector and logging to do."""
 
 import collections
+import enum
 import gc
 import logging
 import os
@@ -69,3 +70,12 @@ def test_force_attribute_reaches_an_immutable_class():
     finally:
         python_internals.force_attribute(collections.deque, "count", stock)
     assert items.count(1) == 1
+
+
+def test_an_enum_finds_members_by_their_new_values():
+    Split = enum.Enum("Split", {"TRAIN": "old", "TEST": [1]})
+    Split.TRAIN._value_ = "new"
+    python_internals.index_enum(Split)
+    assert (Split("new"), Split([1])) == (Split.TRAIN, Split.TEST)
+    with pytest.raises(ValueError, match="old"):
+        Split("old")

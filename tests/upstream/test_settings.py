@@ -38,3 +38,15 @@ def test_whether_torch_was_seeded():
         return before, torch_internals.was_seeded()
 
     assert in_rank(seed) == (False, True)
+
+
+def test_pytree_nodes():
+    def register():
+        from torch.utils import _pytree
+
+        functions = (lambda pair: (list(pair), None)), (lambda parts, _: range(*parts)), None
+        settings_internals.add_pytree_nodes({range: functions, list: functions})
+        nodes = settings_internals.pytree_nodes()
+        return _pytree.tree_leaves(range(2)), nodes[range] == functions, nodes[list] == functions
+
+    assert in_rank(register) == ([0, 1], True, False)

@@ -31,6 +31,7 @@ def writes_by_mode(repetition: Repetition, stock: Any, /, *args: Any, **kwargs: 
 # An integration adds its library's, and a child gets its parent's.
 replacements: Replacements = {
     "torch": {"save": always_writes},
+    "torch.export": {"save": always_writes},
     "torch.jit": {"save": always_writes, "RecursiveScriptModule.save": always_writes},
 }
 
@@ -43,7 +44,7 @@ def register_writer(module: str, name: str, replacement: Replacement = always_wr
 def _call(repetition: Repetition, stock: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_update: bool) -> Any:
     def divert(path: Any) -> Any:
         is_parents = isinstance(path, str | os.PathLike) and repetition.is_parents(path)  # bytes may be the data
-        if not (is_parents and os.path.isfile(path) and repetition.is_changed(path)):
+        if not (is_parents and os.path.isfile(path)) or (is_update and not repetition.is_changed(path)):
             return path
         folder = repetition.enter_context(tempfile.TemporaryDirectory(prefix="spawnsafe-", ignore_cleanup_errors=True))
         repetition.callback(_refuse_if_open, temporary := os.path.join(folder, os.path.basename(path)), path)

@@ -13,7 +13,7 @@ from spawnsafe._upstream.python_internals import PATH_ACCESSOR
 
 def _is_kept(repetition: Repetition, path: Any) -> bool:
     # A library's own clean-up, such as that of a lock file, must happen.
-    return repetition.is_parents(path) and (is_project_calling() or repetition.was_changed(path))
+    return repetition.is_parents(path) and (is_project_calling() or repetition.is_older(path))
 
 
 def _skip(repetition: Repetition, stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
@@ -22,9 +22,7 @@ def _skip(repetition: Repetition, stock: Any, path: Any, *args: Any, **kwargs: A
 
 
 def _rename(repetition: Repetition, stock: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-    replaces = (
-        repetition.is_parents(dst) and os.path.isfile(dst) and (is_project_calling() or repetition.is_changed(dst))
-    )
+    replaces = repetition.is_parents(dst) and os.path.isfile(dst)
     if not _is_kept(repetition, src):
         os.remove(src) if replaces else stock(src, dst, **kwargs)
 
@@ -39,7 +37,7 @@ def _remove_folder(repetition: Repetition, stock: Any, path: Any, *args: Any, **
     if not kwargs.get("dir_fd") and repetition.is_parents(path):
         if is_project_calling():
             return
-        if any(map(repetition.was_changed, Path(os.fsdecode(path)).rglob("*"))):
+        if any(map(repetition.is_older, Path(os.fsdecode(path)).rglob("*"))):
             raise RuntimeError(f"importing this again would remove {path}; do that under the main guard")
     stock(path, *args, **kwargs)
 

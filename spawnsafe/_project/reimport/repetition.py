@@ -33,7 +33,7 @@ class Repetition(contextlib.ExitStack):
         self._first_import, self._began = first_import, time.time()
         # Those that run the import. The child's other threads do real work, which must reach the files.
         self.threads = {threading.current_thread()}
-        # The device and inode of each changed file that the import has opened for an update.
+        # The device and inode of each of the parent's files that the import has opened for an update.
         self.updated: set[tuple[int, int]] = set()
 
     def __exit__(self, *error: Any) -> Any:
@@ -61,12 +61,12 @@ class Repetition(contextlib.ExitStack):
         return not is_made_here(path)
 
     def is_changed(self, path: Any) -> bool:
-        """Return whether the job has changed a file. The parent has run the same code, so that changes no other."""
+        """Return whether the job has changed a file, as it has if the parent's run of this code wrote to it."""
         return _time(path) >= self._first_import and self.is_parents(path)
 
-    def was_changed(self, path: Any) -> bool:
-        """Return whether the job's last change came before this import, so that native code here has not made it."""
-        return self.is_changed(path) and os.path.isfile(path) and _time(path) < self._began
+    def is_older(self, path: Any) -> bool:
+        """Return whether a file's last change came before this import, so that native code here has not made it."""
+        return self.is_parents(path) and os.path.isfile(path) and _time(path) < self._began
 
 
 def is_made_here(path: Path) -> bool:

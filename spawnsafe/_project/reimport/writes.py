@@ -28,7 +28,7 @@ def _open(repetition: Repetition, stock: Any, file: Any, mode: str = "r", *args:
             opened = stock(file, mode, *args, **kwargs, opener=lambda *_: os.dup(scratch.fileno()))
         repetition.callback(_append_from_now_on, opened, Path(os.fsdecode(file)).absolute())
         return opened
-    is_update = "+" in mode and repetition.is_parents(file) and repetition.is_changed(file)
+    is_update = "+" in mode and repetition.is_parents(file) and os.path.isfile(file)
     opened = stock(file, mode, *args, **kwargs)
     if is_update:
         _hold(repetition, opened.fileno())
@@ -46,7 +46,7 @@ def _append_from_now_on(file: IO[Any], path: Path) -> None:
 
 def _open_descriptor(repetition: Repetition, stock: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
     writes = flags & (os.O_CREAT | os.O_WRONLY | os.O_RDWR) and not kwargs.get("dir_fd")
-    if not (writes and repetition.is_parents(path) and repetition.is_changed(path) and os.path.isfile(path)):
+    if not (writes and repetition.is_parents(path) and os.path.isfile(path)):
         return stock(path, flags, *args, **kwargs)
     if flags & (os.O_TRUNC | os.O_EXCL) and is_project_calling():  # to a library the file may be a lock
         with system.anonymous_file() as scratch:

@@ -7,3 +7,7 @@ SHUFFLER = random.Random()
 def load():
     global LOADED
     LOADED = "from a file"
+
+
+class Paths:
+    run = "default"

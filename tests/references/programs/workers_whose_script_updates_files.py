@@ -1,3 +1,4 @@
+import decimal
 import mmap
 import os
 import pathlib
@@ -47,13 +48,13 @@ else:
 if subprocess.call([sys.executable, "-c", "raise SystemExit(1)"]) == 0:
     sys.exit("the command has failed in the parent")
 # A library's setting tells whether the children have imported the script.
-numpy.set_printoptions(precision=2)
+decimal.getcontext().prec = 2
 
 
 def collate(indices):
     CACHE[1 + indices[0]] += 2
     warnings.onceregistry["counts"][1] += 1
-    return CACHE.tolist(), RUN, str(numpy.array([1 / 3]))
+    return CACHE.tolist(), RUN, str(decimal.Decimal(1) / 3)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,55 @@
+"""Reads from the source whether the project changes a library's object after importing the module that holds it.
+
+Nothing can be read from a native object itself, so the names of the methods that are called on it have to tell.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from spawnsafe._project import main_guard, sources
+from spawnsafe._project.bytecode import words_in
+from spawnsafe._project.modules import Project
+
+_CHANGES = re.compile(r"(set|add|append|insert|update|remove|clear|load|train|fit|apply|register|seed)([_A-Z].*)?")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def is_changed_later(name: str, project: Project, except_by: Container[str]) -> bool:
+    """Return whether code under the guard, or a function other than these, changes an object that has this name."""
+    for namespace in project.modules.values():
+        if (code := sources.code_of(namespace)) and name in words_in(code):
+            with contextlib.suppress(OSError, SyntaxError, ValueError):
+                if any(_changes(node, name) for part in _late_code(namespace, except_by) for node in ast.walk(part)):
+                    return True
+    return False
+
+
+def _late_code(namespace: Mapping[str, Any], except_by: Container[str]) -> Iterator[ast.AST]:
+    """Yield the statements under a guard, and the functions that the module's top does not call."""
+    pending: list[ast.AST] = [main_guard.parse(Path(namespace["__file__"]).read_bytes())]
+    functions, called = [], set()
+    while pending:
+        if isinstance(node := pending.pop(), _FUNCTIONS):
+            functions.append(node)
+        elif isinstance(node, ast.If) and main_guard.truth_on_import(node.test) is False:
+            yield from node.body
+        else:
+            called.add(_last_name(node.func) if isinstance(node, ast.Call) else None)
+            pending += ast.iter_child_nodes(node)
+    yield from (each for each in functions if each.name not in called and each.name not in except_by)
+
+
+def _changes(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return _last_name(node.func.value) == name and bool(_CHANGES.fullmatch(node.func.attr))
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and _last_name(node.value) == name
+
+
+def _last_name(node: ast.AST) -> str | None:
+    return getattr(node, "id", None) or getattr(node, "attr", None)
