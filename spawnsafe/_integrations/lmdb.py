@@ -160,12 +160,12 @@ def _begin(environment: Any, database: Any, buffers: bool, number: int) -> Any:
     return transaction
 
 
-def _end_again(repetition: Any, stock: Any, transaction: Any, *error: Any) -> Any:
+def _end_again(repeat: Any, stock: Any, transaction: Any, *error: Any) -> Any:
     """End a transaction of a repeated import. One in the parent's environment is aborted, and never committed."""
     if _is_closed(transaction):
         return stock(transaction, *error)
     environment = _field(transaction, _TRANSACTION_ENVIRONMENT, lmdb.Environment)
-    is_kept = not environment.flags()["readonly"] and repetition.is_parents(_data_file(environment))
+    is_kept = not environment.flags()["readonly"] and repeat.is_parents(_data_file(environment))
     return transaction.abort() if is_kept else stock(transaction, *error)
 
 
@@ -175,6 +175,6 @@ def _across_fork(obj: Any) -> registry.AcrossFork:
 
 for _class in (lmdb.Environment, lmdb.Transaction, lmdb.Cursor):
     registry.register_fork_rule(_class, _across_fork)
-registry.register_description(lmdb.Environment, lambda environment: environment.path())
+registry.register_fingerprint(lmdb.Environment, lambda environment: environment.path())
 register_writer("lmdb", "Transaction.commit", _end_again)
 register_writer("lmdb", "Transaction.__exit__", _end_again)

@@ -5,7 +5,6 @@ With the parent's state, children have its options, and a frame or series keeps 
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,9 +35,9 @@ def _table(table: Any, converter: Converter) -> Reduction:
     return with_attributes(table, added, converter)
 
 
-def _options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name in dir(group):
-        if type(value := getattr(group, name)) is type(group):
+def _options(group: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in group.items():
+        if type(value) is dict:
             yield from _options(value, f"{prefix}{name}.")
         elif is_simple(value):
             yield prefix + name, value
@@ -46,10 +45,9 @@ def _options(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _capture() -> providers.Parts:
     """Take only what has changed, or each child would import pandas."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of deprecated options
-        options, default = list(_options(pandas.options)), pandas._config.config.get_default_val
-        return providers.Parts({key: Call(_set, key, value) for key, value in options if value != default(key)})
+    # The public getters warn of each deprecated option, and don't tell the defaults.
+    options, default = _options(pandas.options.d), pandas._config.config.get_default_val
+    return providers.Parts({key: Call(_set, key, value) for key, value in options if value != default(key)})
 
 
 def _set(option: str, value: Any) -> None:

@@ -148,4 +148,4 @@ def _describe(connection: sqlite3.Connection) -> object:
     return files, connection.total_changes, _rows(connection, "pragma schema_version")
 
 
-registry.register_description(sqlite3.Connection, _describe)
+registry.register_fingerprint(sqlite3.Connection, _describe)

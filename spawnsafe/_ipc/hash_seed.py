@@ -1,7 +1,4 @@
-"""Gives all the processes of a job but the first one seed, so that they agree on the order of a set of strings.
-
-Forked ones do. The program never sees the variable.
-"""
+"""Gives every child of a job the same hash seed, so that they agree on the order of a set of strings."""
 
 from __future__ import annotations
 
@@ -11,6 +8,7 @@ from collections.abc import Iterator
 
 _VARIABLE = "PYTHONHASHSEED"
 _seed = str(int.from_bytes(os.urandom(4), "little"))
+_starting: list[None] = []  # one for each thread that is starting a process
 
 
 @contextlib.contextmanager
@@ -19,14 +17,18 @@ def for_new_process() -> Iterator[str | None]:
     if _VARIABLE in os.environ:
         yield None
         return
+    _starting.append(None)
     os.putenv(_VARIABLE, _seed)  # `os.environ` stays as it is, since another thread may be reading it
     try:
         yield _seed
     finally:
-        os.unsetenv(_VARIABLE)
+        _starting.pop()
+        if not _starting:
+            os.unsetenv(_VARIABLE)
 
 
 def adopt(seed: str | None) -> None:
+    """Keep the seed for this process's children, and hide the variable from the program."""
     global _seed
     if seed is not None:
         _seed = seed

@@ -156,8 +156,8 @@ def _pack(packer: Packer, request: Request) -> Prepared:
 
 def describe(payload: Payload, packer: Packer, nprocs: int, is_brief: bool = False) -> Report:
     """Return a payload's report, with the start, how the script reaches the children, and what stays behind."""
-    required = [each for each in payload.not_inherited if each.kind == state_findings.REQUIRED]
-    optional = [each for each in payload.not_inherited if each.kind != state_findings.REQUIRED]
+    required = [each for each in payload.not_inherited if each.kind == state_findings.REGISTERED_STATE]
+    optional = [each for each in payload.not_inherited if each.kind != state_findings.REGISTERED_STATE]
     obstacles = [] if payload.culprits else limits.shortages(nprocs) + state_findings.not_inherited(required)
     if is_brief and not (payload.culprits or obstacles):
         report = findings.describe_warnings(payload, packer)

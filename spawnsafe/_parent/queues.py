@@ -21,7 +21,7 @@ from spawnsafe._pickling.reducers.processes import sent_connections
 from spawnsafe._platform import anonymous_memory
 from spawnsafe._project import main_script
 from spawnsafe._project.receiver_imports import ReceiverImports
-from spawnsafe._report.placeholder import PlaceholderUsed, raise_if_used
+from spawnsafe._report import placeholder
 from spawnsafe._upstream import mp_internals, python_internals, torch_internals
 from spawnsafe._upstream.python_internals import Channel
 
@@ -101,13 +101,8 @@ class _Converting:
             python_internals.rebind_queue_ends(self)
 
     def put(self, obj: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            raise_if_used()
-        except PlaceholderUsed as error:  # the result may be wrong, so the error takes its place
-            if self._takes_batches():
-                obj = obj[0], torch_internals.worker_error(obj[1])
-            elif (obj := mp_internals.failed_task(obj, error)) is None:
-                raise
+        if placeholder.was_used():
+            obj = self._as_failure(obj)
         message = _Message(obj, mp_internals.queue_writer(self), self._has_tasks, self)
         if self._takes_batches():
             try:
@@ -119,6 +114,20 @@ class _Converting:
         if message.packed is None or not self._write_now(message.packed):
             super().put(message, *args, **kwargs)  # type: ignore[misc]
 
+    def _as_failure(self, result: Any) -> Any:
+        """Return what to send in place of a batch or a task's result that may be wrong. For another message, raise."""
+        is_pools = self._is_argument() and mp_internals.is_pool_worker(multiprocessing.current_process())
+        try:
+            placeholder.raise_if_used(is_reported=is_pools or self._takes_batches())
+        except placeholder.PlaceholderUsed as error:
+            if self._takes_batches():
+                return result[0], torch_internals.worker_error(result[1])
+            if is_pools and type(result) is not int:  # an executor's worker that ends sends its id
+                return mp_internals.failed_task(result, error)
+            if not is_pools:
+                raise
+        return result
+
     def _write_now(self, packed: Packed) -> bool:
         """Write without waking the queue's thread, which takes longer than a small batch, unless that would block."""
         end = mp_internals.queue_writer(self)
@@ -129,8 +138,9 @@ class _Converting:
     def _takes_batches(self) -> bool:
         """True for a DataLoader's queue of results, in one of its workers."""
         data = sys.modules.get("torch.utils.data")
-        if data is None or data.get_worker_info() is None:
-            return False
+        return data is not None and data.get_worker_info() is not None and self._is_argument()
+
+    def _is_argument(self) -> bool:
         return any(arg is self for arg in mp_internals.process_call(multiprocessing.current_process())[1])
 
 

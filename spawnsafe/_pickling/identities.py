@@ -40,7 +40,7 @@ def _interned(data: bytes) -> str:
     return sys.intern(data.decode("utf-8", "surrogatepass"))
 
 
-def has_first_nan(stream: io.BytesIO) -> bool:
+def enable_if_nan(stream: io.BytesIO) -> bool:
     """Return whether a pickle has to be made again, now with the hook."""
     global _is_needed
     if _is_needed:

@@ -263,7 +263,7 @@ class Packer:
         except BaseException:
             payload.close()
             raise
-        if not trace and payload.converter.is_like_fork and identities.has_first_nan(payload.stream):
+        if not trace and payload.converter.is_like_fork and identities.enable_if_nan(payload.stream):
             payload.close()
             return self._one_pass(trace, travelling)
         return writer

@@ -29,7 +29,7 @@ _user_reducers: dict[type | str, _Entry] = {}
 _plugin_reducers: dict[type | str, _Entry] = {}
 _conversions: dict[type | str, _Entry] = {}
 _fork_rules: dict[type | str, _Entry] = {}
-_descriptions: dict[type | str, _Entry] = {}
+_fingerprints: dict[type | str, _Entry] = {}
 
 
 def register(cls: type, reducer: Callable[[Any], Reduction], subclasses: bool = False) -> None:
@@ -52,9 +52,9 @@ def register_fork_rule(cls: type, rule: Callable[[Any], AcrossFork | None]) -> N
     _fork_rules[cls] = _Entry(rule, subclasses=True)
 
 
-def register_description(cls: type, describe: Callable[[Any], object]) -> None:
+def register_fingerprint(cls: type, describe: Callable[[Any], object]) -> None:
     """Say what tells one handle from another, so that a child keeps its import's only if that is like the parent's."""
-    _descriptions[cls] = _Entry(describe, subclasses=True)
+    _fingerprints[cls] = _Entry(describe, subclasses=True)
 
 
 def find(cls: type, converter: Converter, built_in: Conversion | None = None) -> Conversion | None:
@@ -75,15 +75,15 @@ def fork_rule(cls: type) -> Callable[[Any], AcrossFork | None] | None:
     return next(_matching(cls, _fork_rules), None)
 
 
-def description(obj: Any) -> Callable[[Any], object] | None:
+def fingerprint(obj: Any) -> Callable[[Any], object] | None:
     """Return the function that describes an object, if an integration has one."""
-    return _description(type(obj))  # type: ignore[arg-type]
+    return _fingerprint(type(obj))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
-def _description(cls: type) -> Callable[[Any], object] | None:
+def _fingerprint(cls: type) -> Callable[[Any], object] | None:
     _activate(cls)
-    return next(_matching(cls, _descriptions), None)
+    return next(_matching(cls, _fingerprints), None)
 
 
 def full_name(cls: Any) -> str:

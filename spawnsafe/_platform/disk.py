@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from typing import IO
@@ -23,9 +24,12 @@ def sync(file: IO[bytes]) -> None:
 def new_draft(name: str, mode: int) -> tuple[int, str]:
     """Return the descriptor of a new file and a path to it. Where it can, the file lacks its name until `give_name`."""
     if sys.platform == "linux" and os.path.isdir(_DESCRIPTORS):
-        with contextlib.suppress(OSError):  # network file systems lack it
-            fd = os.open(os.path.dirname(name), os.O_TMPFILE | os.O_RDWR, mode)
-            return fd, f"{_DESCRIPTORS}/{fd}"
+        open_unnamed = functools.partial(os.open, os.path.dirname(name), os.O_TMPFILE | os.O_RDWR, mode)
+        with contextlib.suppress(OSError):  # network file systems lack it, and a sandbox may refuse the link
+            with open(open_unnamed(), "rb") as trial:
+                give_name(trial.fileno(), name)
+            os.unlink(name)
+            return (fd := open_unnamed()), f"{_DESCRIPTORS}/{fd}"
     return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), mode), name
 
 

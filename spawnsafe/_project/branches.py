@@ -7,18 +7,20 @@ import contextlib
 from collections.abc import Container, Iterator
 from typing import Any
 
+from spawnsafe._project.modules import ATOMS
+
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-# A test that is made of these calls nothing.
-_PLAIN = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple)
+# With plain values in its names, a test that is made of these runs no code of the program's.
+_PLAIN = (ast.Name, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple)
 
 
-def only_in_dead_branches(tree: ast.Module, functions: Container[str], namespace: dict[str, Any]) -> set[str]:
+def only_in_dead_branches(tree: ast.Module, functions: Container[str], constants: dict[str, Any]) -> set[str]:
     """Return the names that the named functions read, but only as in `if DEBUG: print(args)` while that is false."""
     found = [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)]
     # A name that any function binds may be a local one, or may have another value by then.
     bound = {each.arg for function in found for each in ast.walk(function) if isinstance(each, ast.arg)}
     bound |= {each.id for function in found for each in _names(function) if not isinstance(each.ctx, ast.Load)}
-    flags = {name: value for name, value in namespace.items() if name not in bound}
+    flags = {name: value for name, value in constants.items() if name not in bound and type(value) in ATOMS}
     running = [function for function in found if getattr(function, "name", "<lambda>") in functions]
     live = {name for function in running for name in _live_names(function, flags)}
     return {each.id for function in running for each in _names(function)} - live

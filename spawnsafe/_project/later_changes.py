@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import re
-from collections.abc import Container, Iterator, Mapping
+import types
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
 
 from spawnsafe._project import main_guard, sources
 from spawnsafe._project.bytecode import words_in
@@ -24,15 +25,22 @@ def is_changed_later(name: str, project: Project, except_by: Container[str]) -> 
     """Return whether code under the guard, or a function other than these, changes an object that has this name."""
     for namespace in project.modules.values():
         if (code := sources.code_of(namespace)) and name in words_in(code):
-            with contextlib.suppress(OSError, SyntaxError, ValueError):
-                if any(_changes(node, name) for part in _late_code(namespace, except_by) for node in ast.walk(part)):
+            with contextlib.suppress(OSError, SyntaxError, ValueError):  # there is only bytecode
+                parts = _late_code(_tree(namespace["__file__"], code), except_by)
+                if any(_changes(node, name) for part in parts for node in ast.walk(part)):
                     return True
     return False
 
 
-def _late_code(namespace: Mapping[str, Any], except_by: Container[str]) -> Iterator[ast.AST]:
+@functools.lru_cache(maxsize=64)
+def _tree(path: str, code: types.CodeType) -> ast.Module:
+    """Read a file once for each `code` that it has given, so that a later edit changes nothing."""
+    return main_guard.parse(Path(path).read_bytes())
+
+
+def _late_code(tree: ast.Module, except_by: Container[str]) -> Iterator[ast.AST]:
     """Yield the statements under a guard, and the functions that the module's top does not call."""
-    pending: list[ast.AST] = [main_guard.parse(Path(namespace["__file__"]).read_bytes())]
+    pending: list[ast.AST] = [tree]
     functions, called = [], set()
     while pending:
         if isinstance(node := pending.pop(), _FUNCTIONS):

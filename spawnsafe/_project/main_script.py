@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from spawnsafe._project import main_guard
-from spawnsafe._project.bytecode import dotted_name
 from spawnsafe._project.main_guard import Guard
+from spawnsafe._project.module_tops import dotted_name
 from spawnsafe._received import received
 from spawnsafe._upstream import mp_internals
 
@@ -35,9 +35,9 @@ class Script:
     # True if the file has changed since this process ran it, so that line numbers mean nothing.
     is_edited: bool = False
     on_import: set[str] = field(default_factory=set)
-    # The names in the import statements that an import of the script runs, and of the functions that it calls.
-    imported_names: set[str] = field(default_factory=set)
-    imports: set[str] = field(default_factory=set)  # those statements' whole names, as `imports_at_top` gives them
+    # The words that may name a module which an import of the script imports: in its imports, and the calls it makes.
+    import_words: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)  # what it is sure to import, as `imports_at_top` says
     under_guard: set[str] = field(default_factory=set)
     deleted: set[str] = field(default_factory=set)  # the names in its `del` statements
     guarded_lines: list[range] = field(default_factory=list)
@@ -165,11 +165,11 @@ def _record_import(script: Script, statement: ast.stmt) -> None:
     script.on_import.update(_bound(statement))
     for node in _in_scope(statement):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            script.imported_names.update(part for name in main_guard.dotted_names(node) for part in name.split("."))
+            script.import_words.update(part for name in main_guard.dotted_names(node) for part in name.split("."))
             module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
             script.imports.update(dotted_name(module, alias.name) for alias in node.names)
         elif isinstance(node, ast.Call):
-            script.imported_names.add(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
+            script.import_words.add(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
 
 
 def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:

@@ -181,9 +181,9 @@ def _rename_definitions(values: Iterable[Any]) -> None:
 
 def repeating() -> contextlib.AbstractContextManager[None]:
     """Return the block in which a child runs kept code. Only such a child needs that module, or wrapt."""
-    from spawnsafe._project.reimport import block
+    from spawnsafe._project.reimport import patching
 
-    return block.repeating(_first_import())
+    return patching.repeating(_first_import())
 
 
 class _KeptLoader(SourceFileLoader):

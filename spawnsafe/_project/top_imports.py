@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project import sources
-from spawnsafe._project.bytecode import imports_at_top
 from spawnsafe._project.main_script import Script
+from spawnsafe._project.module_tops import imports_at_top
 from spawnsafe._project.modules import Project
 from spawnsafe._upstream import mp_internals
 

@@ -22,10 +22,14 @@ _USES = """
 _unreported: list[PlaceholderUsed] = []
 
 
-def raise_if_used() -> None:
-    """Call this before a child's work reaches its parent."""
+def raise_if_used(is_reported: bool = True) -> None:
+    """Call this before a child's work reaches its parent. Say whether the error will reach it instead."""
     if _unreported:
-        raise _unreported.pop()
+        raise _unreported.pop() if is_reported else _unreported[0]
+
+
+def was_used() -> bool:
+    return bool(_unreported)
 
 
 class PlaceholderUsed(BaseException):

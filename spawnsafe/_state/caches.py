@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +13,11 @@ from spawnsafe._state.definitions import layer_at
 from spawnsafe._upstream import python_internals
 
 
-def fillings(value: Any, place: fields.Place) -> Iterator[Call]:
+def refill_calls(value: Any, place: fields.Place) -> Iterator[Call]:
     """Yield the calls that give each cache among the wrappers at a place the results that it has here."""
     for index, layer in enumerate(layers_of(value)):
-        if type(layer) is python_internals.lru_cache_type():
+        is_cache = type(layer) is python_internals.lru_cache_type()
+        if is_cache and type(layer.__wrapped__) is types.FunctionType:
             yield Call(_fill, layer_at(place, index), python_internals.cached_calls(layer))
 
 

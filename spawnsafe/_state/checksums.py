@@ -44,7 +44,7 @@ def _walk(root: Any, thorough: bool) -> tuple[frozenset[int], bool]:
             leaves, inner = _contents(value)
             if thorough:
                 leaves += (further := _further_contents(value, room))
-                room -= _compared_bytes(value)
+                room -= size_of_data(value)
                 is_sample |= room < 0 or (not further and _is_long(value))
             found.update(zlib.crc32(f"{path}:{leaf}".encode(errors="replace")) for leaf in leaves)
             if inner and id(value) not in seen:
@@ -61,7 +61,7 @@ def digest(value: Any) -> int:
     return hash(checksums(value, thorough=True))
 
 
-def whole_digest(value: Any) -> int:
+def digest_or_mismatch(value: Any) -> int:
     """Return the digest, or a number that no digest equals if a change could lie outside its sample."""
     found, is_sample = _walk(value, thorough=True)
     return _NO_DIGEST if is_sample else hash(found)
@@ -127,7 +127,8 @@ def _is_tensor(value: Any) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _compared_bytes(value: Any) -> int:
+def size_of_data(value: Any) -> int:
+    """Return the bytes of an array or a CPU tensor, and 0 for anything else."""
     if _is_tensor(value) and value.is_cpu and value.layout is sys.modules["torch"].strided and not value.is_nested:
         return value.untyped_storage().nbytes()
     return value.nbytes if _is_array(value) else 0
@@ -136,9 +137,9 @@ def _compared_bytes(value: Any) -> int:
 def _further_contents(value: Any, room: int) -> list[object]:
     """Return what a sample of the first items would miss: all of an array, of a tensor or of plain data."""
     cls = type(value)
-    if describe := registry.description(value):
+    if describe := registry.fingerprint(value):
         return [describe(value)]
-    if _is_tensor(value) and _compared_bytes(value):
+    if _is_tensor(value) and size_of_data(value):
         memory = storage_memory(value.untyped_storage()).cast("B")
         sample = memory if len(memory) <= room else memory[:: len(memory) // _MOST_BYTES | 1].tobytes()
         return [xxhash.xxh3_64_intdigest(sample)]

@@ -262,7 +262,7 @@ class Discovery:
         if id(outer) in self.plan.counterparts:
             return step
         if step.is_read and self._project.owns(layers[-1]):  # a result that can't travel is computed again
-            self.plan.last += _silent_steps(caches.fillings(step.value, place))
+            self.plan.last += _silent_steps(caches.refill_calls(step.value, place))
         held = [] if is_function or self._project.owns(type(outer)) else instance_dict(outer).values()
         defined = next((each for each in (layers[-1], *held) if self._is_defined_here(owner, key, each)), None)
         if defined is not None and not (is_function and is_own) and (not is_function or _is_decorated(defined)):

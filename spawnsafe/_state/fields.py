@@ -271,8 +271,9 @@ def outline(definition: Any) -> object:
     bases = [(base.__module__.replace("__mp_main__", "__main__"), base.__qualname__) for base in definition.__mro__]
     parts = (vars(definition).get(name, ()) for name in ("__slots__", "__dataclass_fields__"))
     members: Any = definition.__members__ if isinstance(definition, enum.EnumMeta) else {}
-    is_own_value = issubclass(definition, str | int)  # as a member of a `StrEnum` is
-    return bases, *map(sorted, parts), [(name, is_own_value and repr(each._value_)) for name, each in members.items()]
+    is_own_value = native_base(definition) is not object  # as a member of a `StrEnum` is
+    values = [(name, is_own_value and digest(each._value_)) for name, each in members.items()]
+    return bases, *map(sorted, parts), values
 
 
 def expect_definition(place: Place, expected: object, path: str) -> None:

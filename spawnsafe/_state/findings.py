@@ -10,7 +10,7 @@ from spawnsafe._report.finding import Finding
 
 SWITCH = "inherit=True, or SPAWNSAFE_INHERIT=1"
 # The kind of state without which no child starts.
-REQUIRED = "registered-state"
+REGISTERED_STATE = "registered-state"
 # The reason and the fix for each kind.
 KINDS = {
     "left-behind": ("The parent has set this, and a new process would not have it.", f"Launch with {SWITCH}."),
@@ -30,7 +30,7 @@ KINDS = {
         "The function that captures this state has raised, so the launch goes on without it.",
         "Upgrade spawnsafe, or the plug-in that registers it.",
     ),
-    REQUIRED: (
+    REGISTERED_STATE: (
         "The program has registered this for its children, but capturing it has raised, or it can't travel.",
         "Correct it so that it gives plain data, or make the setting in the child.",
     ),

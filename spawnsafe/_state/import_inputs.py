@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from spawnsafe import _rebuild
@@ -17,7 +17,7 @@ from spawnsafe._pickling.converter import Call
 from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import ReceiverImports
 from spawnsafe._state import fields
-from spawnsafe._state.contents import is_data
+from spawnsafe._state.contents import is_data, is_simple
 from spawnsafe._state.small_pickles import plain_pickle
 from spawnsafe._state.usage import Usage
 
@@ -25,7 +25,8 @@ from spawnsafe._state.usage import Usage
 def step(project: Project, usage: Usage, receiver: ReceiverImports) -> Call | None:
     """Return the call that imports the late modules, if they read any data of the others."""
     inputs = ((where, value) for where, value in _inputs(project, usage) if receiver.can_import_module(where[0]))
-    pickles = {where: data for where, value in inputs if (data := plain_pickle(value, usage.late_modules))}
+    dumps = functools.partial(plain_pickle, runs_library_hooks=True, excluded_modules=usage.late_modules)
+    pickles = {where: data for where, value in inputs if (data := dumps(value))}
     if not pickles:
         return None
     return Call(_import_with, list(filter(receiver.can_import_module, usage.late_modules)), pickles)
@@ -45,21 +46,31 @@ def _inputs(project: Project, usage: Usage) -> Iterator[tuple[tuple[str, ...], A
 
 
 def _import_with(modules: list[str], pickles: dict[tuple[str, ...], bytes]) -> None:
-    """If an import fails with these values, it is made again with the child's own, as it is for any other module."""
-    with contextlib.ExitStack() as originals:
-        for where, data in pickles.items():
-            with contextlib.suppress(Exception):
-                _swap(where, data, originals, modules)
-        for module in modules:
-            with contextlib.suppress(Exception, SystemExit):
-                _rebuild.imported_globals(module)
+    """Import with all the values, and after a failure with the simple ones: a registry may refuse a second entry.
+
+    A module that fails both times is imported with the child's own values, as any other is.
+    """
+    for takes in (lambda _: True, is_simple):
+        with contextlib.ExitStack() as originals:
+            for where, data in pickles.items():
+                with contextlib.suppress(Exception):
+                    _swap(where, data, takes, originals)
+            if all([_imports(module) for module in modules]):  # noqa: C419  # each one is tried
+                return
 
 
-def _swap(where: tuple[str, ...], data: bytes, originals: contextlib.ExitStack, late: Container[str]) -> None:
+def _imports(module: str) -> bool:
+    with contextlib.suppress(Exception, SystemExit):
+        _rebuild.imported_globals(module)
+        return True
+    return False
+
+
+def _swap(where: tuple[str, ...], data: bytes, takes: Callable[[Any], bool], originals: contextlib.ExitStack) -> None:
     module, *classes, name = where
     namespace = fields.module_globals(module)
     place: fields.Place = (namespace[classes[0]], "attribute", name) if classes else (namespace, "item", name)
-    if plain_pickle(own := fields.get(*place), late) != data:
-        fields.put(*place, pickle.loads(data))
+    if plain_pickle(own := fields.get(*place), runs_library_hooks=True) != data and takes(value := pickle.loads(data)):
+        fields.put(*place, value)
         if own is not fields.ABSENT:  # the state fills it in place
-            originals.callback(functools.partial(fields.put, *place, own))
+            originals.callback(fields.put, *place, own)

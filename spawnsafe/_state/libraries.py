@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project import sources
-from spawnsafe._project.bytecode import assigned_through_globals
 from spawnsafe._project.functions import CODE_TYPES, layers_of
+from spawnsafe._project.module_tops import assigned_through_globals
 from spawnsafe._project.modules import ATOMS, Project, is_dunder
 from spawnsafe._upstream import python_internals
 

@@ -19,7 +19,7 @@ from spawnsafe._project.modules import Project
 from spawnsafe._project.receiver_imports import is_registered_by_value
 from spawnsafe._project.reimport.libraries import replacements
 from spawnsafe._state import distributed, fork_hooks, logs, providers, random_streams, settings, streams
-from spawnsafe._state.findings import REQUIRED
+from spawnsafe._state.findings import REGISTERED_STATE
 from spawnsafe._state.libraries import libraries_beside
 from spawnsafe._state.plan import Captured, Step
 from spawnsafe._state.usage import Usage
@@ -77,7 +77,7 @@ class ParentState:
             last["logging.basicConfig"] = Call(logs.replace_handlers_on_basic_config)
         captured.last += _steps(last)
         for hook in hooks:  # only the parent would have run one that is for the parent
-            step = Step(Call(fork_hooks.add, hook), "<a hook for a fork>", hook.function, loss=REQUIRED)
+            step = Step(Call(fork_hooks.add, hook), "<a hook for a fork>", hook.function, failure_kind=REGISTERED_STATE)
             captured.last.append(step._replace(silent=hook.when == "after_in_parent"))
 
     def before_import(self, is_trial: bool) -> Callable[[], Any]:
@@ -110,11 +110,11 @@ class ParentState:
             identities.register_literals(strings_compared_by_identity(function.__code__))
 
     def _capture(self, name: str, provider: providers.Provider) -> None:
-        captured, loss = self._captured, "not-inherited" if provider.package else REQUIRED
+        captured = self._captured
         try:
             state = provider.capture()
         except Exception as error:
-            kind = REQUIRED if loss == REQUIRED else "provider-failed"
+            kind = "provider-failed" if provider.package else REGISTERED_STATE
             captured.failed_providers.append(NotInherited(kind, name, type(error)))
             return
         if isinstance(state, providers.Parts):
@@ -122,9 +122,8 @@ class ParentState:
             captured.counterparts.update(state.counterparts)
             self._log_files += state.log_files
         else:
-            captured.providers.append(
-                Step(Call(providers.restore_or_exit, name, provider.restore, state), name, loss=loss)
-            )
+            step = Step(Call(providers.restore_or_exit, name, provider.restore, state), name)
+            captured.providers.append(step if provider.package else step._replace(failure_kind=REGISTERED_STATE))
         if not provider.package:  # for the child's own children
             register = Call(providers.register_state, name, provider.capture, provider.restore)
             captured.providers.append(Step(register, name, silent=True))

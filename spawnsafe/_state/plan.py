@@ -28,7 +28,7 @@ class Step(NamedTuple):
     # Where the value goes, unless the step fills a container.
     place: fields.Place | None = None
     # The kind of finding if it can't be written.
-    loss: str = "not-inherited"
+    failure_kind: str = "not-inherited"
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -57,7 +58,9 @@ def restore_or_exit(name: str, restore: Callable[[Any], object], state: Any) -> 
     try:
         restore(state)
     except Exception as error:
-        raise SystemExit(f"spawnsafe: restoring the state {name!r} has raised {type(error).__name__}") from None
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__} at {last.filename}:{last.lineno}"
+        raise SystemExit(f"spawnsafe: restoring the state {name!r} has raised {cause}") from None
 
 
 def active() -> dict[str, Provider]:

@@ -12,9 +12,10 @@ from typing import Any
 from spawnsafe._base.inspection import definer, has_user_hooks
 from spawnsafe._pickling.converter import Reduction, Unsendable
 from spawnsafe._project.origin import is_project
+from spawnsafe._state.checksums import size_of_data
 
-# A global that no known code reads is sent only up to this many bytes.
-LIMIT = 1 << 18
+# Also the limit for a global that no known code reads.
+MOST_BYTES = 1 << 18
 
 
 class TooLarge(Exception):
@@ -22,7 +23,7 @@ class TooLarge(Exception):
 
 
 class LimitedStream(io.BytesIO):
-    limit = LIMIT
+    limit = MOST_BYTES
 
     def write(self, data: Any) -> int:
         if self.tell() + len(data) > self.limit:
@@ -30,27 +31,22 @@ class LimitedStream(io.BytesIO):
         return super().write(data)
 
 
-class _PlainPickler(pickle.Pickler):
-    without: Container[str] | None
+def plain_pickle(value: Any, runs_library_hooks: bool = False, excluded_modules: Container[str] = ()) -> bytes | None:
+    """Return a value's pickle, if that is small and takes no conversion and no hook of the project's."""
 
-    def reducer_override(self, obj: Any) -> Reduction:
-        cls = type(obj)
-        is_trusted = self.without is not None and not is_project(str(cls.__module__))
-        if (has_user_hooks(cls) and not is_trusted) or definer(cls, "__del__"):  # either may have side effects
-            raise Unsendable("live-only")
-        if issubclass(cls, type | types.FunctionType) and obj.__module__ in (self.without or ()):
-            raise Unsendable("live-only")
-        return NotImplemented
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, obj: Any) -> Reduction:
+            cls = type(obj)
+            if size_of_data(obj) > MOST_BYTES:  # its hook would copy it all before the stream sees a byte
+                raise TooLarge
+            is_trusted = runs_library_hooks and not is_project(str(cls.__module__))
+            is_excluded = issubclass(cls, type | types.FunctionType) and obj.__module__ in excluded_modules
+            # A hook, or the finalizer of a copy, may have side effects.
+            if is_excluded or (has_user_hooks(cls) and not is_trusted) or definer(cls, "__del__"):
+                raise Unsendable("live-only")
+            return NotImplemented
 
-
-def plain_pickle(value: Any, without: Container[str] | None = None) -> bytes | None:
-    """Return a value's pickle, if that is small and takes no conversion and no hook.
-
-    Given the modules that it must do `without`, it is for a copy that is soon dropped, so libraries' hooks may run.
-    """
-    pickler = _PlainPickler(stream := LimitedStream())
-    pickler.without = without
     with contextlib.suppress(Exception):
-        pickler.dump(value)
+        Pickler(stream := LimitedStream()).dump(value)
         return stream.getvalue()
     return None

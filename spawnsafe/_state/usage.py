@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from spawnsafe._project import main_script, sources
-from spawnsafe._project.bytecode import has_effects, top_of
 from spawnsafe._project.functions import functions_of_module
 from spawnsafe._project.main_script import Script
+from spawnsafe._project.module_tops import has_effects, top_of
 from spawnsafe._project.modules import Project
 from spawnsafe._project.reachable import ReachableCode
 from spawnsafe._project.top_imports import imported_with
@@ -65,7 +65,7 @@ class Usage:
     def modules(self) -> set[str]:
         """Return the modules that a child is to import: those that it uses, and those that it would import anyway."""
         everything = set(self._project.modules)
-        words = {*(self._script.imported_names if self._script else ()), *self.code.mentioned}
+        words = {*(self._script.import_words if self._script else ()), *self.code.mentioned}
         if self._runs_anything:
             return everything
         # A module's top may register something in a library.

@@ -26,12 +26,12 @@ from spawnsafe._project.functions import CODE_TYPES, unwrap_descriptor
 from spawnsafe._project.later_changes import is_changed_later
 from spawnsafe._report.placeholder import Placeholder
 from spawnsafe._state import fields, findings, import_inputs
-from spawnsafe._state.checksums import digest, is_changed_in_place, whole_digest
+from spawnsafe._state.checksums import digest, digest_or_mismatch, is_changed_in_place
 from spawnsafe._state.contents import is_simple, state_by_path
 from spawnsafe._state.conversions import StateConversions
 from spawnsafe._state.discovery import Discovery
 from spawnsafe._state.plan import Captured, Step
-from spawnsafe._state.small_pickles import LIMIT, LimitedStream, TooLarge, plain_pickle
+from spawnsafe._state.small_pickles import MOST_BYTES, LimitedStream, TooLarge, plain_pickle
 from spawnsafe._upstream.python_internals import global_uses
 
 
@@ -103,7 +103,7 @@ class StateWriter:
                 del self._conversions.finalized[finalized:]
                 if not step.silent:
                     subject = None if step.value is None else type(step.value)
-                    self._payload.not_inherited.append(NotInherited(step.loss, step.path, subject, matters))
+                    self._payload.not_inherited.append(NotInherited(step.failure_kind, step.path, subject, matters))
             elif len(notes) > noted:
                 # Every log handler has a stream, which is no news. The name saves a search for the path.
                 kept = [note for note in notes[noted:] if matters and note.kind != "standard-stream"]
@@ -124,7 +124,7 @@ class StateWriter:
         converter, script = self._converter, self._packer.receiver.script
         if script is not None:
             imported = self._state.project.modules.keys() - self._plan.unimported.keys()
-            converter.imported_anyway = {*script.imported_names, *(name.partition(".")[0] for name in imported)}
+            converter.imported_anyway = {*script.import_words, *(name.partition(".")[0] for name in imported)}
         small, others = self._split_by_size(self._plan.unread)
         converter.speculating = True
         failed, receiver = self._write_steps(small), self._packer.receiver
@@ -149,14 +149,14 @@ class StateWriter:
             elif (data := plain_pickle(value)) is not None:
                 yield path, (fields.put_result, pickle.loads, data)
             else:
-                expected = whole_digest(value) if self._is_data(value) or type(value) in CODE_TYPES else None
+                expected = digest_or_mismatch(value) if self._is_data(value) or type(value) in CODE_TYPES else None
                 stand_in = _placeholder(NotInherited("unread", f"{module}.{path}", type(value)))
                 yield path, (fields.keep_or_replace, type(value).__qualname__, expected, True, stand_in)
 
     def _is_data(self, value: Any) -> bool:
         """Whether to compare a value with the child's. A library's handle differs in each process."""
-        is_described = registry.description(value) is not None
-        return is_changed_in_place(value, self._state.project) or inspect.isgenerator(value) or is_described
+        has_fingerprint = registry.fingerprint(value) is not None
+        return is_changed_in_place(value, self._state.project) or inspect.isgenerator(value) or has_fingerprint
 
     def _write_stand_in(self, step: Step, kind: str) -> None:
         """Keep a child from using its import's value in place of one that is not sent, unless the two are alike."""
@@ -178,7 +178,9 @@ class StateWriter:
         elif kind != "unread" and (step.place[2] in self._assigned_names or self._is_changed_unseen(step.place, value)):
             call = Call(fields.put, *step.place, stand_in)
         else:
-            expected = whole_digest(value) if kind == "unread" else digest(value) if self._is_data(value) else None
+            expected = (
+                digest_or_mismatch(value) if kind == "unread" else digest(value) if self._is_data(value) else None
+            )
             call = Call(fields.keep_or_replace, step.place, type(value).__qualname__, expected, step.is_read, stand_in)
         self._writer.try_write(call, "")
 
@@ -218,7 +220,7 @@ class StateWriter:
         others: list[Step] = []
         writer = None
         for step in steps:
-            is_small = is_simple(step.value) and sys.getsizeof(step.value) < LIMIT
+            is_small = is_simple(step.value) and sys.getsizeof(step.value) < MOST_BYTES
             if is_small or id(step.value) in self._plan.counterparts:
                 small.append(step)
                 continue
@@ -226,12 +228,12 @@ class StateWriter:
                 writer = Writer(self._packer.new_payload(stream := LimitedStream()), trace=can_overflow_stack())
                 writer.payload.converter.speculating = True
                 writer.payload.converter.imported_anyway = self._converter.imported_anyway
-            stream.limit, attached, fits = stream.tell() + LIMIT, len(writer.payload.attachments), False
+            stream.limit, attached, fits = stream.tell() + MOST_BYTES, len(writer.payload.attachments), False
             with contextlib.suppress(TooLarge, RecursionError):
                 fits = writer.try_write([step.value], "")
-                fits = fits and sum(map(_size, writer.payload.attachments[attached:])) < LIMIT
+                fits = fits and sum(map(_size, writer.payload.attachments[attached:])) < MOST_BYTES
             (small if fits else others).append(step)
-            if not fits and stream.tell() > stream.limit - LIMIT:
+            if not fits and stream.tell() > stream.limit - MOST_BYTES:
                 writer = None  # or a later step would get this one's objects for free
         return small, others
 

@@ -213,15 +213,12 @@ def let_worker_loops_catch(error_class: type[BaseException]) -> None:
 
 
 def failed_task(result: Any, error: BaseException) -> Any:
-    """Return what a Pool's or an executor's worker sends if the task fails, or None if this is no task's result."""
+    """Return what a Pool's or an executor's worker would have sent for a task that raised, in place of a result."""
     process, pool = map(importlib.import_module, ("concurrent.futures.process", "multiprocessing.pool"))
-    if type(result) is process._ResultItem:
-        vars(result).update(result=None, exception=process._ExceptionWithTraceback(error, error.__traceback__))
-        return result
-    is_pools = type(result) is tuple and len(result) == 3 and type(result[2]) is tuple
-    if is_pools and is_pool_worker(multiprocessing.current_process()):
+    if type(result) is tuple:
         return *result[:2], (False, pool.ExceptionWithTraceback(error, error.__traceback__))
-    return None
+    vars(result).update(result=None, exception=process._ExceptionWithTraceback(error, error.__traceback__))
+    return result
 
 
 def is_shared_ctype(data: Any) -> bool:

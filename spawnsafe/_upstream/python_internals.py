@@ -87,10 +87,9 @@ def force_attribute(owner: Any, name: str, value: Any) -> None:
 
 def index_enum(cls: Any) -> None:
     """Let an enum find its members by the values that they have now."""
-    cls._value2member_map_.clear()
     for member in cls.__members__.values():
         with contextlib.suppress(TypeError):  # the enum searches for a value that has no hash
-            cls._value2member_map_.setdefault(member._value_, member)
+            cls._value2member_map_[member._value_] = member
 
 
 def weak_method_callback(reference: Any) -> Any:

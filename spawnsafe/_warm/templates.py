@@ -132,7 +132,10 @@ class Templates:
         if not children:
             children = self._fork_project(start, project, with_imports, start.count, Role.WORKER)
             return (children, WHOLE) if children else None
-        if start.loader.persistent_workers or sum(bool(t.server) for t in list(self._templates.values())) > _MOST_KEPT:
+        converter = start.payload.converter
+        is_unsure = any(may_read_unseen(cls, converter.start.packages) for cls in converter.met_types)
+        is_for_one_epoch = start.loader.persistent_workers or is_unsure
+        if is_for_one_epoch or sum(bool(t.server) for t in list(self._templates.values())) > _MOST_KEPT:
             start.stack.callback(template.close)
         return children, Part.after_root(start.payload)
 
@@ -177,9 +180,7 @@ def _contents(payload: Payload) -> object:
     statuses = (os.fstat(file.fileno()) for file in list(payload.descriptors.values())[part.descriptors])
     stream = xxhash.xxh3_128_digest(payload.stream.getbuffer()[: payload.segments[0][0].stop])
     files = [(status.st_dev, status.st_ino) for status in statuses]
-    packages = payload.converter.start.packages
-    is_unsure = any(may_read_unseen(cls, packages) for cls in payload.converter.met_types)
-    return stream, attachments, files, object() if is_unsure else None  # such a load serves one epoch
+    return stream, attachments, files
 
 
 def _identity(attachment: Any) -> object:

@@ -147,3 +147,15 @@ def test_stores_that_the_top_writes_in_place_keep_the_parents_data(programs, pla
         assert read() == ({b"first": b"2", b"second": b"2", b"worker": b"3"}, [2, 1, 2], 2, 2)
     """
     )
+
+
+def test_a_librarys_thread_is_held_back_in_a_later_import_too(programs):
+    for name in ("first", "second"):
+        source = f"import zarr\nA = zarr.open('{name}.zarr', mode='a', shape=2, dtype='i4')\nA[:] = 1"
+        programs.write(f"{name}.py", source)
+    programs.script("""
+        import first, second, spawnsafe
+
+        first.A[:] = second.A[:] = 7
+        assert spawnsafe.run(lambda rank: [*first.A[:], *second.A[:]]) == [[7] * 4]
+    """)

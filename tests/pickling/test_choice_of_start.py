@@ -77,7 +77,7 @@ def test_a_dead_branch_and_a_librarys_common_word_do_not_count(programs):
     programs.script("""
         import psutil, spawnsafe
 
-        DEBUG, OPTIONS = False, {"level": 1}
+        DEBUG, LEVEL, OPTIONS = False, 1, {"verbose": False}
 
         class Plain:
             def kill(self): return guarded
@@ -91,13 +91,14 @@ def test_a_dead_branch_and_a_librarys_common_word_do_not_count(programs):
         def uses_library(rank, thing): return psutil.cpu_count()
         def flag(rank, _): return guarded if DEBUG else rank
         def option(rank, _):
-            if OPTIONS["level"] > 0 and not DEBUG:
+            if LEVEL > 0 and not DEBUG:
                 return rank
             else:
                 return guarded
 
         def live(rank, _): return rank if DEBUG else guarded
         def local(rank, VERBOSE): return guarded if VERBOSE else rank
+        def item(rank, _): return OPTIONS.update(verbose=True) or (guarded if OPTIONS["verbose"] else rank)
         def both(rank, _): return flag(rank, _), guarded
 
         def is_forks(fn, thing=None):
@@ -105,6 +106,6 @@ def test_a_dead_branch_and_a_librarys_common_word_do_not_count(programs):
 
         if __name__ == "__main__":
             guarded, VERBOSE = 1, False
-            assert list(map(is_forks, (flag, option, live, local, both))) == [False, False, True, True, True]
+            assert list(map(is_forks, (flag, option, live, local, item, both))) == [False] * 2 + [True] * 4
             assert [is_forks(uses_library, cls()) for cls in (Plain, Callback, Derived)] == [False, True, True]
     """)

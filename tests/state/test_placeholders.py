@@ -1,5 +1,6 @@
 """A child never goes on with what could not be sent: not if it swallows the error, nor with its import's own."""
 
+import contextlib
 import gc
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -47,6 +48,22 @@ def test_pools_fail_that_task_and_go_on():
             with pytest.raises(spawnsafe.PreflightError, match="LABELS"):
                 list(run(skipping_errors, [1]))
             assert list(run(abs, [-1])) == [1]
+
+
+def keep_queue(queue):
+    globals()["PROGRESS"] = queue
+
+
+def reporting_progress(index):
+    with contextlib.suppress(BaseException):
+        globals()["PROGRESS"].put(("progress", index, (skipping_errors(), 1)))
+
+
+def test_a_tasks_own_message_is_not_taken_for_its_result():
+    progress = (context := spawnsafe.get_context()).SimpleQueue()
+    with context.Pool(1, keep_queue, (progress,)) as pool, pytest.raises(spawnsafe.PreflightError, match="LABELS"):
+        pool.map(reporting_progress, [1])
+    assert progress.empty()
 
 
 def test_a_process():

@@ -2,7 +2,7 @@
 
 import torch
 
-from spawnsafe._state.checksums import digest, whole_digest
+from spawnsafe._state.checksums import digest, digest_or_mismatch
 
 LATE = """
     import threading, torch
@@ -62,6 +62,6 @@ def test_a_change_deep_in_a_tensor_changes_its_digest():
 
 def test_a_sample_never_counts_as_alike():
     for whole in (list(range(5000)), {"text": "x" * 100_000}, torch.nn.Linear(100, 100)):
-        assert whole_digest(whole) == digest(whole)
+        assert digest_or_mismatch(whole) == digest(whole)
     for sampled in ([{"label": n} for n in range(5000)], torch.zeros(1 << 24), set(range(5000)), [[[[[[[[[1]]]]]]]]]):
-        assert whole_digest(sampled) != digest(sampled)
+        assert digest_or_mismatch(sampled) != digest(sampled)

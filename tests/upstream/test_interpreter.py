@@ -77,5 +77,7 @@ def test_an_enum_finds_members_by_their_new_values():
     Split.TRAIN._value_ = "new"
     python_internals.index_enum(Split)
     assert (Split("new"), Split([1])) == (Split.TRAIN, Split.TEST)
-    with pytest.raises(ValueError, match="old"):
-        Split("old")
+    Change = enum.Flag("Change", "FLIP CROP")
+    both = Change.FLIP | Change.CROP
+    python_internals.index_enum(Change)
+    assert Change.FLIP | Change.CROP is both

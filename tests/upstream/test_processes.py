@@ -183,11 +183,8 @@ def test_after_fork_hooks():
     assert mp_internals.after_fork_hooks()[-2:] == [(first, id), (second, repr)]
 
 
-def test_the_result_of_a_failed_task(monkeypatch):
-    process, pool = importlib.import_module("concurrent.futures.process"), multiprocessing.pool
-    assert mp_internals.failed_task((1, 2, (True, 3)), KeyError()) is None
-    monkeypatch.setattr(multiprocessing.current_process(), "_target", pool.worker, raising=False)
-    monkeypatch.setattr(multiprocessing.current_process(), "_args", (), raising=False)
+def test_the_result_of_a_failed_task():
+    process = importlib.import_module("concurrent.futures.process")
     *task, (has_succeeded, error) = pickle.loads(pickle.dumps(mp_internals.failed_task((1, 2, (True, 3)), KeyError())))
     assert (task, has_succeeded, type(error)) == ([1, 2], False, KeyError)
     item = pickle.loads(pickle.dumps(mp_internals.failed_task(process._ResultItem(1, result=3), KeyError())))

@@ -116,15 +116,21 @@ def test_a_load_that_reads_natively_or_lists_a_folder_serves_one_epoch(programs)
             def __setstate__(self, state):
                 vars(self).update(state, value=len(os.listdir("shards")))
 
+        class Indirect(Items):
+            def __setstate__(self, state):
+                vars(self).update(state)
+                self.reader(self)
+
         if __name__ == "__main__":
             os.mkdir("shards")
-            datasets = [cls(lambda data: data.value, root=".") for cls in (Mapped, Listing)]
+            fields = {"root": ".", "reader": Mapped.load}
+            datasets = [cls(lambda data: data.value, **fields) for cls in (Mapped, Listing, Indirect)]
             context = spawnsafe.get_context()
             loaders = [DataLoader(each, None, num_workers=2, multiprocessing_context=context) for each in datasets]
             for value in (1, 2):
                 pathlib.Path("byte").write_bytes(bytes([value]))
                 pathlib.Path("shards", str(value)).touch()
-                assert list(map(list, loaders)) == [[value] * 2] * 2
+                assert list(map(list, loaders)) == [[value] * 2] * 3
     """
     run(programs, source)
 

@@ -50,7 +50,9 @@ def torch_would_fail(code: LikelyCode, script: Script) -> bool:
     if not (names := {read.name for read in missing_globals(code, script)} - script.read_only_on_errors):
         return False
     running = {function.__code__.co_name for function in code.functions}
-    return not (script.tree and names <= only_in_dead_branches(script.tree, running, mp_internals.script_globals()))
+    namespace = mp_internals.script_globals()
+    constants = {name: namespace[name] for name in namespace.keys() - script.under_guard}
+    return not (script.tree and names <= only_in_dead_branches(script.tree, running, constants))
 
 
 def from_script(function: types.FunctionType, converter: Converter) -> list[Call]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from spawnsafe._platform import running_child, signal_handlers
 from spawnsafe._project.origin import is_project, is_project_calling
-from spawnsafe._project.reimport.repetition import Repetition, Replacements, made_here
+from spawnsafe._project.reimport.repeated_import import RepeatedImport, Replacements, made_here, started_here
 
 
 @contextlib.contextmanager
@@ -31,27 +31,28 @@ def same_surroundings() -> Iterator[None]:
         sys.path[:], sys.argv[:] = path, argv
 
 
-def _register_exit_handler(_: Repetition, stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _register_exit_handler(_: RepeatedImport, stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Leave the project's handlers to the parent, whose files they may remove, unless one names a file made here."""
     paths = [Path(each).absolute() for each in args if isinstance(each, str | os.PathLike)]
     is_direct = is_project(sys._getframe(2).f_globals)  # `weakref.finalize` registers its own on first use
     return function if is_direct and made_here.isdisjoint(paths) else stock(function, *args, **kwargs)
 
 
-def _set_signal_handler(_: Repetition, stock: Any, signalnum: int, handler: Any) -> Any:
+def _set_signal_handler(_: RepeatedImport, stock: Any, signalnum: int, handler: Any) -> Any:
     """Leave the project's handlers to the parent's state, which has those that are still set."""
     is_projects = is_project(getattr(handler, "__globals__", {}))
     return signal_handlers.get(signalnum) if is_projects else stock(signalnum, handler)
 
 
-def _start_thread(repetition: Repetition, stock: Any, thread: threading.Thread) -> None:
+def _start_thread(repeat: RepeatedImport, stock: Any, thread: threading.Thread) -> None:
     """Count a thread as part of the import. At its exit the child doesn't wait for one that `main()` would stop."""
-    repetition.threads.add(thread)
+    repeat.threads.add(thread)
+    started_here.add(thread)
     thread.daemon |= is_project_calling()
     stock(thread)
 
 
-def _lock(_: Repetition, stock: Any, *args: Any) -> None:
+def _lock(_: RepeatedImport, stock: Any, *args: Any) -> None:
     """Lock a file only for a library's import. The parent may still hold what the project's top has locked."""
     tops = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>")
     if not is_project(next(tops, {})):

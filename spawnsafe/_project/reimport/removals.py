@@ -7,37 +7,37 @@ from pathlib import Path
 from typing import Any
 
 from spawnsafe._project.origin import is_project_calling
-from spawnsafe._project.reimport.repetition import Repetition, Replacement, Replacements
+from spawnsafe._project.reimport.repeated_import import RepeatedImport, Replacement, Replacements
 from spawnsafe._upstream.python_internals import PATH_ACCESSOR
 
 
-def _is_kept(repetition: Repetition, path: Any) -> bool:
+def _is_kept(repeat: RepeatedImport, path: Any) -> bool:
     # A library's own clean-up, such as that of a lock file, must happen.
-    return repetition.is_parents(path) and (is_project_calling() or repetition.is_older(path))
+    return repeat.is_parents(path) and (is_project_calling() or repeat.predates_import(path))
 
 
-def _skip(repetition: Repetition, stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("dir_fd") or not _is_kept(repetition, path):
+def _skip(repeat: RepeatedImport, stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("dir_fd") or not _is_kept(repeat, path):
         stock(path, *args, **kwargs)
 
 
-def _rename(repetition: Repetition, stock: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-    replaces = repetition.is_parents(dst) and os.path.isfile(dst)
-    if not _is_kept(repetition, src):
+def _rename(repeat: RepeatedImport, stock: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+    replaces = repeat.is_parents(dst) and os.path.isfile(dst)
+    if not _is_kept(repeat, src):
         os.remove(src) if replaces else stock(src, dst, **kwargs)
 
 
-def _link(repetition: Repetition, stock: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-    if not (repetition.is_parents(dst) and is_project_calling()):
+def _link(repeat: RepeatedImport, stock: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    if not (repeat.is_parents(dst) and is_project_calling()):
         stock(src, dst, *args, **kwargs)
 
 
-def _remove_folder(repetition: Repetition, stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+def _remove_folder(repeat: RepeatedImport, stock: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     """Keep what the job has written. A library is stopped, since it may go on to write over it in native code."""
-    if not kwargs.get("dir_fd") and repetition.is_parents(path):
+    if not kwargs.get("dir_fd") and repeat.is_parents(path):
         if is_project_calling():
             return
-        if any(map(repetition.is_older, Path(os.fsdecode(path)).rglob("*"))):
+        if any(map(repeat.predates_import, Path(os.fsdecode(path)).rglob("*"))):
             raise RuntimeError(f"importing this again would remove {path}; do that under the main guard")
     stock(path, *args, **kwargs)
 

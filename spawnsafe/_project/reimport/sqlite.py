@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from spawnsafe._project.reimport.repetition import Repetition, Replacements
+from spawnsafe._project.reimport.repeated_import import RepeatedImport, Replacements
 
 
-def _connect(repetition: Repetition, stock: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
-    is_kept = "memory" not in str(database) if kwargs.get("uri") else database and repetition.is_parents(database)
+def _connect(repeat: RepeatedImport, stock: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+    is_kept = "memory" not in str(database) if kwargs.get("uri") else database and repeat.is_parents(database)
     connection = stock(database, *args, **kwargs)
     if is_kept:
-        repetition.enter_context(_ignoring_changes(connection))
+        repeat.enter_context(_ignoring_changes(connection))
     return connection
 
 

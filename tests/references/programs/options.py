@@ -11,3 +11,6 @@ def load():
 
 class Paths:
     run = "default"
+
+
+MODELS = []

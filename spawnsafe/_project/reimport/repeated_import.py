@@ -8,31 +8,34 @@ import os
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import wrapt
 
-from spawnsafe._upstream import python_internals
+from spawnsafe._upstream import mp_internals, python_internals
 
-# Takes the `Repetition`, the stock function, and then that function's arguments.
+# Takes the `RepeatedImport`, the stock function, and then that function's arguments.
 Replacement = Callable[..., Any]
 # By the name of a module, and a dotted name in it.
 Replacements = dict[str, dict[str, Replacement]]
 
 # What this process's repeated imports have made, and so may change.
 made_here: set[Path] = set()
+# The threads that they have started, such as a library's. Until the child has started, these serve only imports.
+started_here: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-class Repetition(contextlib.ExitStack):
+class RepeatedImport(contextlib.ExitStack):
     """The exit restores the stock functions. What has stayed open works as usual from then on."""
 
     def __init__(self, first_import: float) -> None:
         super().__init__()
         self._first_import, self._began = first_import, time.time()
         # Those that run the import. The child's other threads do real work, which must reach the files.
-        self.threads = {threading.current_thread()}
+        self.threads = {threading.current_thread(), *(started_here if mp_internals.is_bootstrapping() else ())}
         # The device and inode of each of the parent's files that the import has opened for an update.
         self.updated: set[tuple[int, int]] = set()
 
@@ -52,7 +55,7 @@ class Repetition(contextlib.ExitStack):
                 python_internals.force_attribute(owner, name, stock) if was_own else delattr(owner, name)
 
     def is_parents(self, path: Any) -> bool:
-        """Return whether a path exists and this process has not made it. One that doesn't is about to be made."""
+        """Return whether a path exists and this process has not made it. One that doesn't is recorded as made."""
         if not _is_path(path):
             return False
         path = Path(os.fsdecode(path)).absolute()
@@ -64,7 +67,7 @@ class Repetition(contextlib.ExitStack):
         """Return whether the job has changed a file, as it has if the parent's run of this code wrote to it."""
         return _time(path) >= self._first_import and self.is_parents(path)
 
-    def is_older(self, path: Any) -> bool:
+    def predates_import(self, path: Any) -> bool:
         """Return whether a file's last change came before this import, so that native code here has not made it."""
         return self.is_parents(path) and os.path.isfile(path) and _time(path) < self._began
 

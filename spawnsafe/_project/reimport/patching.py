@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from spawnsafe._project.modules import when_imported
 from spawnsafe._project.reimport import commands, libraries, process, removals, sqlite, writes
-from spawnsafe._project.reimport.repetition import Repetition
+from spawnsafe._project.reimport.repeated_import import RepeatedImport
 
 _is_active = False
 
@@ -27,13 +27,13 @@ def repeating(first_import: float) -> Iterator[None]:
         for path, replacement in (entry for table in tables for entry in table.get(module, {}).items()):
             *classes, name = path.split(".")
             with contextlib.suppress(AttributeError):  # this release of a library lacks it
-                repetition.replace(functools.reduce(getattr, classes, sys.modules[module]), name, replacement)
+                repeat.replace(functools.reduce(getattr, classes, sys.modules[module]), name, replacement)
 
     _is_active = True
     try:
-        with Repetition(first_import) as repetition, process.same_surroundings():
-            repetition.callback(when_imported(set().union(*tables), replace_in))
-            writes.discard_output(repetition)
+        with RepeatedImport(first_import) as repeat, process.same_surroundings():
+            repeat.callback(when_imported(set().union(*tables), replace_in))
+            writes.discard_output(repeat)
             yield
     finally:
         _is_active = False
