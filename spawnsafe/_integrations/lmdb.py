@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import lmdb
@@ -160,13 +161,29 @@ def _begin(environment: Any, database: Any, buffers: bool, number: int) -> Any:
     return transaction
 
 
+_opened_in_transaction: list[Callable[[], object]] = []
+
+
 def _end_again(repeat: Any, stock: Any, transaction: Any, *error: Any) -> Any:
     """End a transaction of a repeated import. One in the parent's environment is aborted, and never committed."""
     if _is_closed(transaction):
         return stock(transaction, *error)
     environment = _field(transaction, _TRANSACTION_ENVIRONMENT, lmdb.Environment)
     is_kept = not environment.flags()["readonly"] and repeat.is_parents(_data_file(environment))
-    return transaction.abort() if is_kept else stock(transaction, *error)
+    if not is_kept:
+        return stock(transaction, *error)
+    transaction.abort()
+    while _opened_in_transaction:  # that has closed them; in the same order they get the same numbers again
+        _opened_in_transaction.pop(0)()
+    return None
+
+
+def _open_again(
+    repeat: Any, stock: Any, environment: Any, key: Any = None, txn: Any = None, *args: Any, **options: Any
+) -> Any:
+    if txn is not None and not environment.flags()["readonly"] and repeat.is_parents(_data_file(environment)):
+        _opened_in_transaction.append(functools.partial(stock, environment, key, None, *args, **options))
+    return stock(environment, key, txn, *args, **options)
 
 
 def _across_fork(obj: Any) -> registry.AcrossFork:
@@ -178,3 +195,4 @@ for _class in (lmdb.Environment, lmdb.Transaction, lmdb.Cursor):
 registry.register_fingerprint(lmdb.Environment, lambda environment: environment.path())
 register_writer("lmdb", "Transaction.commit", _end_again)
 register_writer("lmdb", "Transaction.__exit__", _end_again)
+register_writer("lmdb", "Environment.open_db", _open_again)

@@ -14,7 +14,6 @@ from spawnsafe._pickling import registry, reopening
 from spawnsafe._pickling.converter import Call, Converter, Reduction
 from spawnsafe._pickling.reducers.subclasses import with_attributes
 from spawnsafe._state import providers
-from spawnsafe._state.contents import is_simple
 
 
 @reopening.reopens(pandas.HDFStore, subclasses=True)
@@ -39,7 +38,7 @@ def _options(group: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
     for name, value in group.items():
         if type(value) is dict:
             yield from _options(value, f"{prefix}{name}.")
-        elif is_simple(value):
+        else:
             yield prefix + name, value
 
 

@@ -12,10 +12,11 @@ import re
 import types
 from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import Any
 
 from spawnsafe._project import main_guard, sources
 from spawnsafe._project.bytecode import words_in
-from spawnsafe._project.modules import Project
+from spawnsafe._project.modules import Project, is_dunder
 
 _CHANGES = re.compile(r"(set|add|append|insert|update|remove|clear|load|train|fit|apply|register|seed)([_A-Z].*)?")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -26,7 +27,7 @@ def is_changed_later(name: str, project: Project, except_by: Container[str]) -> 
     for namespace in project.modules.values():
         if (code := sources.code_of(namespace)) and name in words_in(code):
             with contextlib.suppress(OSError, SyntaxError, ValueError):  # there is only bytecode
-                parts = _late_code(_tree(namespace["__file__"], code), except_by)
+                parts = _late_code(_tree(namespace["__file__"], code), except_by, _named_in_others(namespace, project))
                 if any(_changes(node, name) for part in parts for node in ast.walk(part)):
                     return True
     return False
@@ -38,8 +39,13 @@ def _tree(path: str, code: types.CodeType) -> ast.Module:
     return main_guard.parse(Path(path).read_bytes())
 
 
-def _late_code(tree: ast.Module, except_by: Container[str]) -> Iterator[ast.AST]:
-    """Yield the statements under a guard, and the functions that the module's top does not call."""
+def _named_in_others(namespace: dict[str, Any], project: Project) -> set[str]:
+    codes = (sources.code_of(each) for each in project.modules.values() if each is not namespace)
+    return set().union(*map(words_in, filter(None, codes)))
+
+
+def _late_code(tree: ast.Module, except_by: Container[str], named_elsewhere: set[str]) -> Iterator[ast.AST]:
+    """Yield the statements under a guard, and the functions that something calls, but not the module's top."""
     pending: list[ast.AST] = [tree]
     functions, called = [], set()
     while pending:
@@ -50,7 +56,9 @@ def _late_code(tree: ast.Module, except_by: Container[str]) -> Iterator[ast.AST]
         else:
             called.add(_last_name(node.func) if isinstance(node, ast.Call) else None)
             pending += ast.iter_child_nodes(node)
-    yield from (each for each in functions if each.name not in called and each.name not in except_by)
+    named = named_elsewhere.union(filter(None, map(_last_name, ast.walk(tree)))) - called
+    may_run = (each for each in functions if each.name in named or is_dunder(each.name))
+    yield from (each for each in may_run if each.name not in except_by)
 
 
 def _changes(node: ast.AST, name: str) -> bool:

@@ -38,6 +38,8 @@ class Script:
     # The words that may name a module which an import of the script imports: in its imports, and the calls it makes.
     import_words: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)  # what it is sure to import, as `imports_at_top` says
+    # The names in the imports whose results it never uses, as with a module that registers something in a library.
+    imports_for_effect: set[str] = field(default_factory=set)
     under_guard: set[str] = field(default_factory=set)
     deleted: set[str] = field(default_factory=set)  # the names in its `del` statements
     guarded_lines: list[range] = field(default_factory=list)
@@ -135,6 +137,10 @@ def _read_script(path: str, module: str | None, tree: ast.Module, launch_line: i
     script = Script(path, module, tree, is_edited=launch_line is None)
     _record_statements(script, tree.body, launch_line or 0)
     _find_setters(script, tree, launch_line or 0)
+    used = _names(tree)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom) and used.isdisjoint(_bound(node)):
+            script.imports_for_effect.update(alias.name for alias in node.names)
     names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
     script.deleted = {name.id for name in names if isinstance(name.ctx, ast.Del)}
     return script
@@ -166,10 +172,15 @@ def _record_import(script: Script, statement: ast.stmt) -> None:
     for node in _in_scope(statement):
         if isinstance(node, ast.Import | ast.ImportFrom):
             script.import_words.update(part for name in main_guard.dotted_names(node) for part in name.split("."))
-            module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
-            script.imports.update(dotted_name(module, alias.name) for alias in node.names)
+            script.imports.update(imported_by(node))
         elif isinstance(node, ast.Call):
             script.import_words.add(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
+
+
+def imported_by(node: Any) -> frozenset[str]:
+    """Return the dotted names in an import statement, as `imports_at_top` does."""
+    module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
+    return frozenset(dotted_name(module, alias.name) for alias in node.names)
 
 
 def _find_setters(script: Script, tree: ast.Module, launch_line: int) -> None:

@@ -1,11 +1,10 @@
-"""Reads from a module's bytecode what its top does, and what it assigns in other modules. Every start asks of each."""
+"""Reads from a module's bytecode what its top reads and imports, and what it assigns in other modules."""
 
 from __future__ import annotations
 
 import dis
 import functools
 import inspect
-import itertools
 import re
 import types
 from collections.abc import Callable
@@ -20,10 +19,6 @@ _GLOBAL, _NAME, _IMPORT = (bytes([dis.opmap[name]]) for name in ("LOAD_GLOBAL", 
 _GET, _SET = (bytes([dis.opmap[name]]) for name in ("LOAD_ATTR", "STORE_ATTR"))
 # The opcodes of `np.random.x = 1`, or of any assignment to an attribute after an import.
 _ASSIGNMENT = re.compile(b"(?s)([%s%s]%s*|%s.*)%s" % tuple(map(re.escape, (_GLOBAL, _NAME, _GET, _IMPORT, _SET))))
-# The instructions of `register(x)`, `a.b = x` and `a[b] = x`.
-_EFFECT = re.compile(r"CALL(?!_INTRINSIC)\w* POP_TOP|STORE_ATTR|STORE_SUBSCR")
-# Those of an annotation and of the end of a `with` block, which look the same.
-_NO_EFFECT = re.compile(r"__annotations__ LOAD_CONST \w+|None (None None|DUP_TOP DUP_TOP)( PRECALL)? CALL\w*")
 
 
 def _once_per_code(read: Callable[[types.CodeType], T]) -> Callable[[types.CodeType], T]:
@@ -80,11 +75,3 @@ def imports_at_top(code: types.CodeType) -> list[str]:
 
 def dotted_name(module: str, name: str) -> str:
     return module + "." * bool(name and module.strip(".")) + name
-
-
-@_once_per_code
-def has_effects(code: types.CodeType) -> bool:
-    """Return whether a module's top, up to its guard, makes a call for its effect or changes an object."""
-    steps = itertools.takewhile(lambda step: step.argval != "__main__", dis.get_instructions(code))
-    words = (step.argrepr if step.argrepr in ("__annotations__", "None") else step.opname for step in steps)
-    return bool(_EFFECT.search(_NO_EFFECT.sub("", " ".join(words))))

@@ -1,4 +1,4 @@
-"""Finds the project's modules that importing the script imports by name. The parent may have imported others later."""
+"""Finds the project's modules that an import statement of the script is sure to import."""
 
 from __future__ import annotations
 
@@ -9,18 +9,13 @@ from collections.abc import Iterable
 
 from spawnsafe._base.inspection import namespace_of
 from spawnsafe._project import sources
-from spawnsafe._project.main_script import Script
 from spawnsafe._project.module_tops import imports_at_top
-from spawnsafe._project.modules import Project
 from spawnsafe._upstream import mp_internals
 
 
-def imported_with(script: Script, project: Project) -> frozenset[str]:
-    return _closure(frozenset(script.imports), frozenset(project.modules))
-
-
-@functools.lru_cache(maxsize=1)
-def _closure(imports: frozenset[str], modules: frozenset[str]) -> frozenset[str]:
+@functools.lru_cache(maxsize=64)
+def closure(imports: frozenset[str], modules: frozenset[str]) -> frozenset[str]:
+    """Return those of the `modules` that these imports of the script's lead to."""
     found, pending = {"__main__"}, _absolute(imports, mp_internals.script_globals().get("__package__"))
     while pending:
         if name := pending.pop():

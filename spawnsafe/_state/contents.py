@@ -12,7 +12,7 @@ from typing import Any
 from spawnsafe._base.inspection import definer, namespace_of
 from spawnsafe._project import sources
 from spawnsafe._project.bytecode import words_in
-from spawnsafe._project.functions import CODE_TYPES, unwrap_descriptor
+from spawnsafe._project.functions import unwrap_descriptor
 from spawnsafe._project.modules import ATOMS, Project, is_dunder
 from spawnsafe._project.receiver_imports import module_code
 from spawnsafe._state import fields
@@ -33,7 +33,8 @@ def is_simple(value: Any) -> bool:
 def is_data(name: str, value: Any) -> bool:
     """Return whether a field holds neither code nor something of Python's own."""
     is_pythons = is_dunder(name) or name.startswith("_abc_")
-    return not (is_pythons or issubclass(type(unwrap_descriptor(value)), (*CODE_TYPES, type, types.ModuleType)))
+    cls = type(unwrap_descriptor(value))
+    return not (is_pythons or definer(cls, "__get__") or issubclass(cls, type | types.ModuleType))
 
 
 def state_of_module(namespace: dict[str, Any]) -> dict[str, Any]:

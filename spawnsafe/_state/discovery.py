@@ -242,7 +242,10 @@ class Discovery:
 
     def _confirm(self, owner: Owner, key: Any, definition: Any) -> None:
         place, path = (owner.target, owner.kind, key), owner.path_of(key)
-        self.plan.simple.insert(0, Step(Call(fields.expect_definition, place, fields.outline(definition), path), path))
+        members: Any = definition.__members__ if isinstance(definition, enum.EnumMeta) else ()
+        named = [name for name in members if name in self._usage.code.mentioned]
+        call = Call(fields.expect_definition, place, named, fields.outline(definition, named), path)
+        self.plan.simple.insert(0, Step(call, path))
 
     def _is_defined_here(self, owner: Owner, key: str, function: Any) -> bool:
         if type(function) is not types.FunctionType or owner.scope is None or owner.source is None:

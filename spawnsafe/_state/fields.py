@@ -16,7 +16,7 @@ import importlib
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, Literal
 
 from spawnsafe import _rebuild, _received
@@ -264,21 +264,24 @@ def expect(place: Place, layers: list[Any]) -> None:
         raise LookupError("the parent has wrapped this function since it was imported")
 
 
-def outline(definition: Any) -> object:
-    """Describe what filling can't change in a class, or where the function inside some wrappers is defined."""
+def outline(definition: Any, named: Container[str]) -> object:
+    """Describe what filling can't change in a class, or where the function inside some wrappers is defined.
+
+    Of an enum's values, those of the `named` members count.
+    """
     if not isinstance(definition, type):
         return describe_layers(definition)[-1][:2]
     bases = [(base.__module__.replace("__mp_main__", "__main__"), base.__qualname__) for base in definition.__mro__]
     parts = (vars(definition).get(name, ()) for name in ("__slots__", "__dataclass_fields__"))
     members: Any = definition.__members__ if isinstance(definition, enum.EnumMeta) else {}
     is_own_value = native_base(definition) is not object  # as a member of a `StrEnum` is
-    values = [(name, is_own_value and digest(each._value_)) for name, each in members.items()]
+    values = [(name, is_own_value and name in named and digest(each._value_)) for name, each in members.items()]
     return bases, *map(sorted, parts), values
 
 
-def expect_definition(place: Place, expected: object, path: str) -> None:
+def expect_definition(place: Place, named: list[str], expected: object, path: str) -> None:
     """End the child if its import has taken another branch than the parent's. An Exception would only be warned of."""
-    if outline(get(*place)) != expected:
+    if outline(get(*place), named) != expected:
         raise SystemExit(
             f"spawnsafe: a child's import does not define {path} as the parent's did, because what decides on it has "
             "changed since. Leave that setting as it was, or give each definition a name of its own."

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
 
-from spawnsafe._project import main_script, sources
+from spawnsafe._project import main_script, sources, top_imports
 from spawnsafe._project.functions import functions_of_module
 from spawnsafe._project.main_script import Script
-from spawnsafe._project.module_tops import has_effects, top_of
+from spawnsafe._project.module_tops import imports_at_top, top_of
 from spawnsafe._project.modules import Project
 from spawnsafe._project.reachable import ReachableCode
-from spawnsafe._project.top_imports import imported_with
 from spawnsafe._rebuild import MAIN_NAMES
 from spawnsafe._upstream.python_internals import global_uses
 
@@ -26,6 +26,7 @@ class Usage:
 
     def __init__(self, project: Project, script: Script | None, roots: Iterable[Any], runs_anything: bool) -> None:
         self._project, self._script, self._runs_anything = project, script, runs_anything
+        self.script = script or main_script.current()  # even if it goes by value
         self.code = ReachableCode(project.packages)
         # The modules that importing the script does not import, and the search from their tops.
         self.late_modules: list[str] = []
@@ -41,8 +42,9 @@ class Usage:
         self.code.add_all_that_may_be_used()
         # A module that this process has never imported has no functions to search.
         self._runs_anything = self._runs_anything or self.code.imports_unloaded_module()
-        script = self._script or main_script.current()
-        late = self.modules() - (imported_with(script, self._project) if script else {"__main__"})
+        script = self.script
+        early = top_imports.closure(frozenset(script.imports), frozenset(self._project.modules)) if script else ()
+        late = self.modules().difference(early, ["__main__"])
         for name in late if script or not self._runs_anything else ():
             if code := sources.code_of(namespace := self._project.modules[name]):
                 top, loaded = top_of(code)
@@ -68,10 +70,19 @@ class Usage:
         words = {*(self._script.import_words if self._script else ()), *self.code.mentioned}
         if self._runs_anything:
             return everything
-        # A module's top may register something in a library.
-        codes = ((name, sources.code_of(namespace)) for name, namespace in self._project.modules.items())
-        used = self.code.modules & everything | {name for name, code in codes if code and has_effects(code)}
-        return self._imported_with(words, used) or everything
+        return self._imported_with(words, self.code.modules & everything | self._plugins()) or everything
+
+    def _plugins(self) -> set[str]:
+        """Return the modules that the script imports for their effect, if that may be on a library which is in use."""
+        names = {name.rpartition(".")[2] for name in self.script.imports_for_effect} if self.script else set()
+        libraries = {name.partition(".")[0] for name in self.code.modules - self._project.modules.keys()}
+        libraries -= sys.stdlib_module_names
+        return {
+            module
+            for module, namespace in self._project.modules.items()
+            if module.rpartition(".")[2] in names and (code := sources.code_of(namespace))
+            if any(name.partition(".")[0] in libraries for name in imports_at_top(code))
+        }
 
     def _imported_with(self, names: Iterable[str], used: set[str]) -> set[str] | None:
         """Return the modules that these names and these modules lead to, or None if that may be any."""

@@ -96,7 +96,9 @@ STORES = """
     import lmdb, netCDF4, numpy, zarr
     from netCDF4 import Dataset
 
-    CACHE = lmdb.open("cache")
+    CACHE, NAMED = lmdb.open("cache"), lmdb.open("named", max_dbs=2)
+    with NAMED.begin(write=True) as opening:
+        IMAGES = NAMED.open_db(b"images", txn=opening)
     FEATURES = zarr.open("features.zarr", mode="a", shape=(3,), chunks=(1,), dtype="i4")
 
     class Reader(Dataset):
@@ -117,6 +119,8 @@ STORES = """
             grid.more = value
 
     def read():
+        with NAMED.begin(db=IMAGES) as transaction:
+            assert transaction.get(b"absent") is None
         with CACHE.begin() as transaction, Dataset("grid.nc") as grid:
             return dict(transaction.cursor()), FEATURES[:].tolist(), int(grid.value), int(grid.more)
 

@@ -92,6 +92,9 @@ def test_a_handle_that_differs_from_the_imports_is_not_taken_for_it(programs):
         def salt():
             SALTED_BY_A_HELPER.update(b"salt")
 
+        def never_called():
+            ONLY_READ.update(b"salt")
+
         set_up()
 
         def are_placeholders(rank):

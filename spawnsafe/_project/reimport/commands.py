@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import itertools
+import os
 import re
 import subprocess
 import sys
@@ -26,9 +27,16 @@ def _start_process(repeat: RepeatedImport, stock: Any, popen: Any, args: Any, *m
     paths = [Path(kwargs.get("cwd") or "", word).absolute() for word in words if isinstance(word, str | Path) and word]
     has_pipe = more or subprocess.PIPE in map(kwargs.get, ("stdin", "stdout", "stderr"))
     may_overwrite = not has_pipe and any(map(repeat.is_changed, paths)) and is_project_calling()
-    if (may_overwrite or _is_outcome_ignored()) and not any(map(is_made_here, paths)):
+    is_idle = may_overwrite or (_is_outcome_ignored() and not _makes_a_file(paths, kwargs.get("stdout")))
+    if is_idle and not any(map(is_made_here, paths)):
         args, kwargs = [sys.executable, "-S", "-c", ""], {**kwargs, "shell": False, "executable": None}
     stock(popen, args, *more, **kwargs)
+
+
+def _makes_a_file(paths: list[Path], stdout: Any) -> bool:
+    """Return whether the import may read what a command writes. If its file is missing, the parent has removed it."""
+    named = (path for path in paths if re.fullmatch(r"[\w.-]+\.\w+", path.name) and os.path.isdir(path.parent))
+    return not all(map(os.path.lexists, named)) or (hasattr(stdout, "readable") and stdout.readable())
 
 
 def _is_outcome_ignored() -> bool:

@@ -1,5 +1,5 @@
 """Is imported only for its effect on a library."""
 
-import mimetypes
+import numpy
 
-mimetypes.add_type("application/x-shard", ".shard")
+numpy.sctypeDict["pixel"] = numpy.uint8

@@ -39,6 +39,9 @@ torch.save(0, "draft")
 os.replace("draft", "weights")
 PREPARE = [sys.executable, "-c", "open('prepared', 'w').write('started')"]
 subprocess.run(PREPARE, check=True, capture_output=True)
+subprocess.run("echo 2 > cores.tmp", shell=True, check=True)
+CORES = int(pathlib.Path("cores.tmp").read_text())
+os.remove("cores.tmp")
 try:
     subprocess.run([sys.executable, "-c", "1 / 0"], check=True, capture_output=True)
 except subprocess.CalledProcessError:

@@ -23,6 +23,7 @@ LOG = logging.Logger("unregistered")
 
 def base_with(weights):
     class Base:
+        __slots__ = ("size",)
         own = weights
 
         def captured(self):
@@ -32,7 +33,8 @@ def base_with(weights):
 
 
 class Crop(base_with(WEIGHTS)):
-    pass
+    def __init__(self):
+        self.size = 1
 
 
 class Options(typing.NamedTuple):
@@ -43,6 +45,11 @@ class Options(typing.NamedTuple):
 class Split(enum.Enum):
     TRAIN = {"size": 224}
     PROCESS = os.getpid()
+
+
+class Folder(str, enum.Enum):
+    DATA = "data"
+    UNUSED = f"runs/{os.getpid()}"
 
 
 @torch.no_grad()
@@ -69,7 +76,7 @@ with warnings.catch_warnings():
 def read(sent, _):
     LOG.warning("read")
     hidden = Crop.own, Crop().captured(), Options().weights, augment(), statistics(), Split.TRAIN.value
-    own = Options().process == sent.process, Split(sent.process).name
+    own = Options().process == sent.process, Split(sent.process).name, Folder.DATA.value
     same = globals()["is_training"](sent.split), sent.array.dtype is numpy.dtype("float32"), sent.blank is numpy.nan
     patched = torch.nn.functional.relu6(torch.tensor(9)), numpy.round(0.25 + 0.01), textwrap.fill(" a")
     patched += (numpy.loadtxt(["1;2"]),)
