@@ -13,11 +13,16 @@ _NOT_SENT = ("backend", "backend_fallback", "interactive")
 
 
 def _capture() -> providers.Parts:
-    values = {name: value for name, value in dict.items(sys.modules["matplotlib"].rcParams) if name not in _NOT_SENT}
-    return providers.Parts(rcParams=after_import("matplotlib", _restore, values))
+    matplotlib = sys.modules["matplotlib"]
+    values = {name: value for name, value in dict.items(matplotlib.rcParams) if name not in _NOT_SENT}
+    colormap = matplotlib.colormaps.get(name) if type(name := values["image.cmap"]) is str else None
+    return providers.Parts(rcParams=after_import("matplotlib", _restore, (values, colormap)))
 
 
-def _restore(matplotlib: Any, values: dict[str, Any]) -> None:
+def _restore(matplotlib: Any, sent: tuple[dict[str, Any], Any]) -> None:
+    values, colormap = sent
+    if colormap is not None and values["image.cmap"] not in matplotlib.colormaps:
+        matplotlib.colormaps.register(colormap, name=values["image.cmap"])
     matplotlib.rcParams.update({name: value for name, value in values.items() if matplotlib.rcParams[name] != value})
 
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import inspect
 import re
+import sys
 import types
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -22,13 +24,14 @@ _CHANGES = re.compile(r"(set|add|append|insert|update|remove|clear|load|train|fi
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def is_changed_later(name: str, project: Project, except_by: Container[str]) -> bool:
-    """Return whether code under the guard, or a function other than these, changes an object that has this name."""
+def is_changed_later(obj: object, name: str, project: Project, except_by: Container[str]) -> bool:
+    """Return whether code under the guard, or a function other than these, changes an object that goes by this name."""
     for namespace in project.modules.values():
         if (code := sources.code_of(namespace)) and name in words_in(code):
             with contextlib.suppress(OSError, SyntaxError, ValueError):  # there is only bytecode
                 parts = _late_code(_tree(namespace["__file__"], code), except_by, _named_in_others(namespace, project))
-                if any(_changes(node, name) for part in parts for node in ast.walk(part)):
+                changed = filter(None, (_changed_by(node) for part in parts for node in ast.walk(part)))
+                if any(_value_of(node, namespace) is obj for node in changed):
                     return True
     return False
 
@@ -61,10 +64,17 @@ def _late_code(tree: ast.Module, except_by: Container[str], named_elsewhere: set
     yield from (each for each in may_run if each.name not in except_by)
 
 
-def _changes(node: ast.AST, name: str) -> bool:
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        return _last_name(node.func.value) == name and bool(_CHANGES.fullmatch(node.func.attr))
-    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and _last_name(node.value) == name
+def _changed_by(node: ast.AST) -> ast.expr | None:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and _CHANGES.fullmatch(node.func.attr):
+        return node.func.value
+    return node.value if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) else None
+
+
+def _value_of(node: ast.expr, namespace: dict[str, Any]) -> object:
+    """Return what a dotted name means among these globals, without running any code."""
+    if isinstance(node, ast.Attribute):
+        return inspect.getattr_static(_value_of(node.value, namespace), node.attr, None)
+    return namespace.get(node.id, sys.modules.get(node.id)) if isinstance(node, ast.Name) else None
 
 
 def _last_name(node: ast.AST) -> str | None:

@@ -58,6 +58,7 @@ class Owner(NamedTuple):
     is_read: bool | None = None  # None for a module, where that depends on the name
     depth: int = 0
     holder: object = None
+    may_be_rebound: bool = True
 
     def path_of(self, key: Any) -> str:
         if self.kind == "cell":
@@ -137,7 +138,7 @@ class Discovery:
             owner = Owner(Call(fields.module_globals, module), Call(fields.optional_globals, module), "item", module)
         else:
             owner = Owner(cls, cls, "attribute", f"{module}.{cls.__qualname__}")
-        self._pending.append((owner._replace(scope=({}, ""), is_read=True), {name: value}))
+        self._pending.append((owner._replace(scope=({}, ""), is_read=True, may_be_rebound=False), {name: value}))
 
     def _add_class(self, cls: type, module: str) -> None:
         if id(cls) not in self._classes:
@@ -169,7 +170,8 @@ class Discovery:
         self.plan.last += _silent_steps([Call(python_internals.index_enum, cls)] if owner.is_read else [])
 
     def _add_hidden(self, holders: Iterable[definitions.Holder], path: str) -> None:
-        self._pending += [(Owner(find, None, kind, path, is_read=True), values) for find, kind, values in holders]
+        for find, kind, values in holders:
+            self._pending.append((Owner(find, None, kind, path, is_read=True, may_be_rebound=False), values))
 
     def _visit(self, owner: Owner, values: dict[Any, Any]) -> None:
         """List the steps for some of an owner's fields."""
@@ -195,6 +197,7 @@ class Discovery:
         place, path, cls = (owner.target, owner.kind, key), owner.path_of(key), type(value)
         is_read = self._usage.is_read(owner.scope[0], key) if owner.is_read is None and owner.scope else owner.is_read
         step = Step(Call(fields.put, *place, value), path, value, bool(is_read), owner.holder, place=place)
+        step = step._replace(may_be_rebound=owner.may_be_rebound)
         if is_simple(value) or id(value) in self.plan.counterparts:
             return step
         if issubclass(cls, types.ModuleType):

@@ -14,6 +14,7 @@ import functools
 import gc
 import importlib
 import itertools
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -271,17 +272,30 @@ def outline(definition: Any, named: Container[str]) -> object:
     """
     if not isinstance(definition, type):
         return describe_layers(definition)[-1][:2]
-    bases = [(base.__module__.replace("__mp_main__", "__main__"), base.__qualname__) for base in definition.__mro__]
     parts = (vars(definition).get(name, ()) for name in ("__slots__", "__dataclass_fields__"))
     members: Any = definition.__members__ if isinstance(definition, enum.EnumMeta) else {}
     is_own_value = native_base(definition) is not object  # as a member of a `StrEnum` is
     values = [(name, is_own_value and name in named and digest(each._value_)) for name, each in members.items()]
-    return bases, *map(sorted, parts), values
+    return _names_of_bases(definition), *map(sorted, parts), values
 
 
-def expect_definition(place: Place, named: list[str], expected: object, path: str) -> None:
+def _names_of_bases(cls: type) -> list[str]:
+    return [f"{base.__module__.replace('__mp_main__', '__main__')}:{base.__qualname__}" for base in cls.__bases__]
+
+
+def _add_later_bases(cls: type, names: list[str]) -> None:
+    """Add the bases that the parent has appended since its import, as some libraries do to a dataset's class."""
+    own = _names_of_bases(cls)
+    if names[: len(own)] == own != names:
+        with contextlib.suppress(Exception):
+            cls.__bases__ += tuple(map(pkgutil.resolve_name, names[len(own) :]))
+
+
+def expect_definition(place: Place, named: list[str], expected: Any, path: str) -> None:
     """End the child if its import has taken another branch than the parent's. An Exception would only be warned of."""
-    if outline(get(*place), named) != expected:
+    if isinstance(found := get(*place), type):
+        _add_later_bases(found, expected[0])
+    if outline(found, named) != expected:
         raise SystemExit(
             f"spawnsafe: a child's import does not define {path} as the parent's did, because what decides on it has "
             "changed since. Leave that setting as it was, or give each definition a name of its own."

@@ -76,9 +76,7 @@ class ParentState:
         if start.for_ranks:
             last["logging.basicConfig"] = Call(logs.replace_handlers_on_basic_config)
         captured.last += _steps(last)
-        for hook in hooks:  # only the parent would have run one that is for the parent
-            step = Step(Call(fork_hooks.add, hook), "<a hook for a fork>", hook.function, failure_kind=REGISTERED_STATE)
-            captured.last.append(step._replace(silent=hook.when == "after_in_parent"))
+        captured.last += map(_hook_step, hooks)
 
     def before_import(self, is_trial: bool) -> Callable[[], Any]:
         for stream, path in () if is_trial else self._log_files:
@@ -132,6 +130,13 @@ class ParentState:
 def own_signal_handlers(project: Project) -> dict[int, Any]:
     installed = signal_handlers.installed().items()
     return {number: each for number, each in installed if project.owns(each) or project.owns(type(each))}
+
+
+def _hook_step(hook: fork_hooks.Hook) -> Step:
+    """A hook that can't be sent is no loss if it is the parent's, or belongs to an object that can't travel either."""
+    path = f"<the hook {getattr(hook.function, '__qualname__', type(hook.function).__name__)} for a fork>"
+    step = Step(Call(fork_hooks.add, hook), path, hook.function, silent=hook.when == "after_in_parent")
+    return step if hook.args or hasattr(hook.function, "__self__") else step._replace(failure_kind=REGISTERED_STATE)
 
 
 def _steps(calls: dict[str, Call]) -> list[Step]:

@@ -27,6 +27,8 @@ class Step(NamedTuple):
     silent: bool = False
     # Where the value goes, unless the step fills a container.
     place: fields.Place | None = None
+    # False where an assignment to the name in the project's code is most likely the one that the import makes.
+    may_be_rebound: bool = True
     # The kind of finding if it can't be written.
     failure_kind: str = "not-inherited"
 

@@ -175,7 +175,7 @@ class StateWriter:
             if not step.is_read:
                 return
             call = Call(fields.put, *step.place, stand_in)
-        elif kind != "unread" and (step.place[2] in self._assigned_names or self._is_changed_unseen(step.place, value)):
+        elif kind != "unread" and self._is_changed_unseen(step, step.place[2]):
             call = Call(fields.put, *step.place, stand_in)
         else:
             expected = (
@@ -187,16 +187,18 @@ class StateWriter:
     @functools.cached_property
     def _assigned_names(self) -> set[str]:
         """The names whose values may not be those that the child's own code would give them."""
-        patched = {patch.name for patch in self._state.patches}  # if the child's import has patched it too, that stands
-        return self._state.project.assigned_names(except_by=self._reached_names) - patched
+        return self._state.project.assigned_names(except_by=self._reached_names)
 
     @functools.cached_property
     def _reached_names(self) -> set[str]:
         return {function.__code__.co_name for function in self._state.usage.code.functions}
 
-    def _is_changed_unseen(self, place: fields.Place, value: Any) -> bool:
-        """Whether code that the child does not run changes an object which can't be compared."""
-        return not self._is_data(value) and is_changed_later(place[2], self._state.project, self._reached_names)
+    def _is_changed_unseen(self, step: Step, name: str) -> bool:
+        """Whether code that the child does not run rebinds a field, or changes an object which can't be compared."""
+        if step.may_be_rebound and name in self._assigned_names:
+            return True
+        project = self._state.project
+        return not self._is_data(step.value) and is_changed_later(step.value, name, project, self._reached_names)
 
     def _is_made_on_first_use(self, place: fields.Place) -> bool:
         """Whether only code that the child runs assigns a global, so that the child can make its own."""

@@ -234,11 +234,12 @@ def test_settings_and_what_pickles_drop_arrive_as_under_fork(programs):
         def read(_):
             options = pandas.get_option("display.max_rows"), matplotlib.rcParams["figure.dpi"], Settings().process
             objects = image.convert("RGBA").getpixel((0, 0)), font.getbbox("a"), tokenizer.encode("[A]").ids
-            return repr((options, objects))
+            return repr((options, objects, matplotlib.colormaps[matplotlib.rcParams["image.cmap"]](0.5)))
 
         if __name__ == "__main__":
             pandas.set_option("display.max_rows", 7)
-            matplotlib.rcParams["figure.dpi"] = 37
+            matplotlib.colormaps.register(matplotlib.colormaps["gray"], name="own")
+            matplotlib.rcParams.update({"figure.dpi": 37, "image.cmap": "own"})
             image, font = Image.new("P", (1, 1)), ImageFont.load_default(14)
             image.putpalette([1, 2, 3, 4], "RGBA")
             tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))

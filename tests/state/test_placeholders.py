@@ -90,6 +90,8 @@ def test_a_handle_that_differs_from_the_imports_is_not_taken_for_it(programs):
             SALTED_ON_IMPORT.update(b"salt")
 
         def salt():
+            other = type("Other", (), {"ONLY_READ": set()})
+            other.ONLY_READ.add(1)
             SALTED_BY_A_HELPER.update(b"salt")
 
         def never_called():
@@ -125,3 +127,29 @@ def test_a_class_that_the_import_makes_differently_ends_the_start(programs):
     """
     outcome = programs.python(programs.write("main.py", script))
     assert outcome.code and not outcome.out and "does not define __main__.Labels as the parent's did" in outcome.err
+
+
+@pytest.mark.linux
+def test_a_hook_for_a_fork_that_cannot_be_sent(programs):
+    programs.script("""
+        import os, pytest, spawnsafe
+
+        class Client:
+            def __init__(self):
+                self.replies = (n for n in ())
+                os.register_at_fork(after_in_child=self.connect)
+
+            def connect(self):
+                pass
+
+        def register(seeds):
+            os.register_at_fork(after_in_child=lambda: next(seeds))
+
+        if __name__ == "__main__":
+            Client()
+            with pytest.warns(spawnsafe.SpawnSafeWarning, match="Client.connect"):
+                assert spawnsafe.run(lambda rank: 1, fork="never") == [1]
+            register(n for n in ())
+            with pytest.raises(spawnsafe.PreflightError, match="register.<locals>.<lambda>"):
+                spawnsafe.run(lambda rank: 1, fork="never")
+    """)

@@ -31,9 +31,12 @@ class Run(str, enum.Enum):
     NAME = Paths.run
 
 
+Label = enum.IntEnum("Label", options.LABELS)
+
+
 class Step(typing.NamedTuple):
     rate: float = options.CONFIG["rate"]
 
 
 def read(_):
-    return repr((Schedule.speed, Run.NAME.upper(), Step(), NAMES.execute("select * from names").fetchall()))
+    return repr((Schedule.speed, Run.NAME.upper(), Step(), len(Label), NAMES.execute("select * from names").fetchall()))

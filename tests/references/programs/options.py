@@ -14,3 +14,4 @@ class Paths:
 
 
 MODELS = []
+LABELS = ["cat", "dog"]

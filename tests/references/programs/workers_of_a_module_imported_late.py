@@ -12,9 +12,12 @@ if __name__ == "__main__":
     only_for_the_parent.RESULTS.write(b"kept")
     pathlib.Path("default.pt").write_text("an earlier run's")
     options.CONFIG["rate"], options.Paths.run = 0.5, "second"
+    print(options.LABELS)
     import chosen_by_options
     import registers_a_model
     import registers_a_type  # noqa: F401
+
+    options.LABELS.append("background")
 
     def collate(indices):
         return chosen_by_options.read(indices), str(numpy.dtype("pixel")), repr(registers_a_model.Layers())

@@ -1,6 +1,7 @@
 import builtins
 import enum
 import functools
+import hashlib
 import logging
 import os
 import pathlib
@@ -63,7 +64,18 @@ def statistics():
     return {"mean": 0}
 
 
-class Pair:
+augment.checksum = hashlib.md5()  # which can't be sent
+
+
+class Sized:
+    size = 3
+
+
+class Padded:
+    pass
+
+
+class Pair(Padded):
     def __init__(self, *parts):
         self.parts = parts
 
@@ -76,7 +88,13 @@ with warnings.catch_warnings():
 def read(sent, _):
     LOG.warning("read")
     hidden = Crop.own, Crop().captured(), Options().weights, augment(), statistics(), Split.TRAIN.value
-    own = Options().process == sent.process, Split(sent.process).name, Folder.DATA.value
+    own = (
+        Options().process == sent.process,
+        Split(sent.process).name,
+        Folder.DATA.value,
+        Pair.size,
+        augment.checksum.name,
+    )
     same = globals()["is_training"](sent.split), sent.array.dtype is numpy.dtype("float32"), sent.blank is numpy.nan
     patched = torch.nn.functional.relu6(torch.tensor(9)), numpy.round(0.25 + 0.01), textwrap.fill(" a")
     patched += (numpy.loadtxt(["1;2"]),)
@@ -89,6 +107,7 @@ if __name__ == "__main__":
     augment.strength, statistics()["mean"], Split.TRAIN.value["size"] = 9, 5, 512
     LOG.addHandler(logging.FileHandler("log"))
     patches.apply()
+    Pair.__bases__ += (Sized,)
     numpy.set_printoptions(precision=2)
     _pytree.register_pytree_node(Pair, lambda pair: (list(pair.parts), None), lambda parts, _: Pair(*parts))
     sent = types.SimpleNamespace(process=os.getpid(), split="train", array=numpy.zeros(1, "float32"))
