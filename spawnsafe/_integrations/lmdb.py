@@ -164,13 +164,15 @@ def _begin(environment: Any, database: Any, buffers: bool, number: int) -> Any:
 _opened_in_transaction: list[Callable[[], object]] = []
 
 
+def _can_change_parents(repeat: Any, environment: Any) -> bool:
+    return not environment.flags()["readonly"] and repeat.is_parents(_data_file(environment))
+
+
 def _end_again(repeat: Any, stock: Any, transaction: Any, *error: Any) -> Any:
     """End a transaction of a repeated import. One in the parent's environment is aborted, and never committed."""
     if _is_closed(transaction):
         return stock(transaction, *error)
-    environment = _field(transaction, _TRANSACTION_ENVIRONMENT, lmdb.Environment)
-    is_kept = not environment.flags()["readonly"] and repeat.is_parents(_data_file(environment))
-    if not is_kept:
+    if not _can_change_parents(repeat, _field(transaction, _TRANSACTION_ENVIRONMENT, lmdb.Environment)):
         return stock(transaction, *error)
     transaction.abort()
     while _opened_in_transaction:  # that has closed them; in the same order they get the same numbers again
@@ -181,7 +183,7 @@ def _end_again(repeat: Any, stock: Any, transaction: Any, *error: Any) -> Any:
 def _open_again(
     repeat: Any, stock: Any, environment: Any, key: Any = None, txn: Any = None, *args: Any, **options: Any
 ) -> Any:
-    if txn is not None and not environment.flags()["readonly"] and repeat.is_parents(_data_file(environment)):
+    if txn is not None and _can_change_parents(repeat, environment):
         _opened_in_transaction.append(functools.partial(stock, environment, key, None, *args, **options))
     return stock(environment, key, txn, *args, **options)
 

@@ -33,7 +33,7 @@ def _connection(connection: sqlite3.Connection, converter: Converter) -> Call | 
         connection.total_changes  # noqa: B018
     except sqlite3.ProgrammingError:
         return Call(reopening.closed, Call(sqlite3.connect, ":memory:"))
-    files = {name: path for _, name, path in _rows(connection, "pragma database_list") if name != "temp"}
+    files = _files(connection)
     if not all(files.values()) or not _is_read_only(connection):
         return None
     if _has_hidden_state(connection):
@@ -69,6 +69,11 @@ def _execute(connection: sqlite3.Connection, query: str) -> tuple[list[Any], Any
 
 def _rows(connection: sqlite3.Connection, query: str) -> list[Any]:
     return _execute(connection, query)[0]
+
+
+def _files(connection: sqlite3.Connection) -> dict[str, str]:
+    """Return the path of each attached database. That of one in memory is empty."""
+    return {name: path for _, name, path in _rows(connection, "pragma database_list") if name != "temp"}
 
 
 def _is_read_only(connection: sqlite3.Connection) -> bool:
@@ -142,8 +147,8 @@ def _open_cursor(connection: sqlite3.Connection, row_factory: Any, arraysize: in
 
 def _describe(connection: sqlite3.Connection) -> object:
     """What is in a file is the same for every connection. What is in memory shows in the number of changes."""
-    files = [(name, path) for _, name, path in _rows(connection, "pragma database_list") if name != "temp"]
-    if all(path for _, path in files):
+    files = _files(connection)
+    if all(files.values()):
         return files
     return files, connection.total_changes, _rows(connection, "pragma schema_version")
 

@@ -67,9 +67,9 @@ class Usage:
     def modules(self) -> set[str]:
         """Return the modules that a child is to import: those that it uses, and those that it would import anyway."""
         everything = set(self._project.modules)
-        words = {*(self._script.import_words if self._script else ()), *self.code.mentioned}
         if self._runs_anything:
             return everything
+        words = {*(self._script.import_words if self._script else ()), *self.code.mentioned}
         return self._imported_with(words, self.code.modules & everything | self._plugins()) or everything
 
     def _plugins(self) -> set[str]:
